@@ -1,0 +1,45 @@
+//! Milliseconds per call on an H200 with driver 580; of a range, the middle.
+
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+// A library cannot tell which of its names was opened, so dlopen is paid with the first call.
+pub const NVML_INIT: f64 = 0.4 + 12.0;
+pub const CUDA_INIT_IDLE: f64 = 1.5 + 170.0;
+pub const CUDA_INIT_IN_USE: f64 = 1.5 + 10.0;
+pub const FIRST_HANDLE: f64 = 6.5;
+pub const CONTEXT: f64 = 135.0;
+pub const CONTEXT_WITHOUT_ROOM: f64 = 205.0;
+pub const RELEASE_CONTEXT: f64 = 78.0;
+/// Per GPU without persistence. Not measured: the low end of NVIDIA's 1 to 3 seconds.
+pub const COLD_START: f64 = 1000.0;
+
+/// The part that does not depend on the state.
+pub fn of(call: &str) -> f64 {
+    match call {
+        "nvmlShutdown" => 4.0,
+        "nvmlDeviceGetCpuAffinity" => 12.0,
+        "nvmlDeviceGetUtilizationRates" => 3.4,
+        "nvmlDeviceGetDisplayActive" => 0.5,
+        "nvmlDeviceGetMigMode" => 0.2,
+        "nvmlDeviceGetNvLinkState" => 0.3 / 18.0,
+        "nvmlDeviceGetHandleByIndex_v2" | "nvmlDeviceGetCount_v2" => 0.0,
+        _ if call.contains("RunningProcesses") => 0.5,
+        // Also for those that one GPU could not measure, such as topology.
+        _ if call.starts_with("nvmlDevice") => 0.02,
+        _ => 0.0,
+    }
+}
+
+/// Counts from the call's start, so that the simulator's own work is part of the cost.
+pub fn pay(start: Instant, ms: f64) {
+    // A sleep overshoots by more than most calls cost, so the end is spun.
+    const SPUN: Duration = Duration::from_micros(300);
+    let cost = Duration::from_secs_f64(ms / 1000.0);
+    if let Some(sleep) = cost.checked_sub(start.elapsed() + SPUN) {
+        thread::sleep(sleep);
+    }
+    while start.elapsed() < cost {
+        hint::spin_loop();
+    }
+}

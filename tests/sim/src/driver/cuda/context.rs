@@ -1,0 +1,124 @@
+//! Primary contexts.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use super::errors::{CONTEXT_IS_DESTROYED, DEVICE_UNAVAILABLE, INVALID_CONTEXT, OUT_OF_MEMORY};
+use super::store::STORE;
+use super::{device, devices, put, started, update};
+use crate::driver::call::Call;
+use crate::driver::device::Device;
+use crate::driver::{MIB, Out, Reply, cost, lock};
+use crate::machine::ComputeMode;
+
+/// Creation needs more than the context keeps: 518 MiB failed in 519 and fitted in 539.
+const HEADROOM: u64 = 20 * MIB;
+
+/// `CUcontext`, an opaque pointer: here the ordinal plus one.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(transparent)]
+pub struct Context(usize);
+
+/// How often each ordinal's context is retained.
+static RETAINED: Mutex<BTreeMap<i32, u32>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    static CURRENT: Cell<Context> = const { Cell::new(Context(0)) };
+}
+
+impl Context {
+    pub fn current() -> Self {
+        CURRENT.get()
+    }
+
+    fn ordinal(self) -> Reply<i32> {
+        let known = (1..=devices()?.len()).contains(&self.0);
+        known.then(|| self.0 as i32 - 1).ok_or(INVALID_CONTEXT)
+    }
+
+    pub fn device(self, call: &Call) -> Reply<Device<'_>> {
+        let ordinal = self.ordinal()?;
+        if !lock(&RETAINED).contains_key(&ordinal) {
+            return Err(CONTEXT_IS_DESTROYED);
+        }
+        device(call, ordinal)
+    }
+}
+
+fn create(call: &Call, device: Device) -> Reply {
+    update(call, |record| {
+        let available = match device.gpu.compute_mode {
+            ComputeMode::Default => true,
+            ComputeMode::Prohibited => false,
+            ComputeMode::Exclusive => device.users(call)?.iter().all(|user| user.graphics),
+        };
+        if !available {
+            return Err(DEVICE_UNAVAILABLE);
+        }
+        let size = device.gpu.context_mib * MIB;
+        if device.memory(call)?.free < size + HEADROOM {
+            call.charge(cost::CONTEXT_WITHOUT_ROOM);
+            return Err(OUT_OF_MEMORY);
+        }
+        call.charge(cost::CONTEXT);
+        record.memory.insert(device.uuid().into(), size);
+        Ok(())
+    })
+}
+
+fn destroy(call: &Call, device: Device) -> Reply {
+    call.charge(cost::RELEASE_CONTEXT);
+    lock(&STORE).free_all(device.id);
+    update(call, |record| {
+        record.memory.remove(device.uuid());
+        record.peers.retain(|pair| !pair.contains(&device.id.gpu));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRetain(out: Out<Context>, ordinal: i32) -> u32 {
+    started("cuDevicePrimaryCtxRetain", |call| {
+        let device = device(call, ordinal)?;
+        let mut retained = lock(&RETAINED);
+        if !retained.contains_key(&ordinal) {
+            create(call, device)?;
+        }
+        *retained.entry(ordinal).or_default() += 1;
+        put(out, Context(ordinal as usize + 1))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRelease_v2(ordinal: i32) -> u32 {
+    started("cuDevicePrimaryCtxRelease_v2", |call| {
+        let device = device(call, ordinal)?;
+        let mut retained = lock(&RETAINED);
+        let count = retained.get_mut(&ordinal).ok_or(INVALID_CONTEXT)?;
+        *count -= 1;
+        if *count > 0 {
+            return Ok(());
+        }
+        retained.remove(&ordinal);
+        destroy(call, device)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSetCurrent(context: Context) -> u32 {
+    started("cuCtxSetCurrent", |call| {
+        if context != Context(0) {
+            device(call, context.ordinal()?)?;
+        }
+        CURRENT.set(context);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSynchronize() -> u32 {
+    started("cuCtxSynchronize", |call| {
+        Context::current().device(call).map(drop)
+    })
+}

@@ -1,0 +1,146 @@
+//! libcuda: starting it, and the state that the other files share.
+
+mod context;
+mod errors;
+mod memory;
+mod peer;
+mod store;
+mod visible;
+
+use std::process;
+use std::sync::{Mutex, OnceLock};
+
+use super::call::{self, Call};
+use super::device::{Device, DeviceId};
+use super::ledger::{Account, Record};
+use super::{Out, Reply, UNKNOWN, broken, cost, lock};
+use errors::{INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, NOT_INITIALIZED};
+
+struct Started {
+    pid: u32,
+    /// By ordinal. The mask is read once, so a failure is final too.
+    devices: Reply<Vec<DeviceId>>,
+}
+
+static STARTED: OnceLock<Started> = OnceLock::new();
+static ACCOUNT: Mutex<Option<Account>> = Mutex::new(None);
+
+/// None before `cuInit`, and in a child forked after it.
+fn this_process() -> Option<&'static Started> {
+    STARTED.get().filter(|started| started.pid == process::id())
+}
+
+fn devices() -> Reply<&'static [DeviceId]> {
+    this_process()
+        .and_then(|started| started.devices.as_deref().ok())
+        .ok_or(NOT_INITIALIZED)
+}
+
+fn started(name: &'static str, body: impl FnOnce(&Call) -> Reply) -> u32 {
+    call::run(name, NOT_INITIALIZED, |call| {
+        devices().and_then(|_| body(call))
+    })
+}
+
+fn device(call: &Call, ordinal: i32) -> Reply<Device<'_>> {
+    let id = devices()?.get(ordinal as usize).ok_or(INVALID_DEVICE)?;
+    let device = Device::find(&call.machine, *id).filter(|device| device.gpu.lost.is_none());
+    let device = device.ok_or(UNKNOWN)?;
+    call.suffer_faults_of(device.gpu)?;
+    Ok(device)
+}
+
+/// Changes what this process holds, while no other process changes its own.
+fn update(call: &Call, change: impl FnOnce(&mut Record) -> Reply) -> Reply {
+    let mut account = lock(&ACCOUNT);
+    let account = match &mut *account {
+        Some(account) => account,
+        none => {
+            let account = Account::open(call).map_err(broken)?;
+            // SAFETY: glibc runs the handler before it unloads this library.
+            unsafe { libc::atexit(close_account) };
+            none.insert(account)
+        }
+    };
+    account.update(change).map_err(broken)?
+}
+
+extern "C" fn close_account() {
+    if this_process().is_some()
+        && let Ok(mut account) = ACCOUNT.try_lock()
+        && let Some(account) = account.take()
+    {
+        account.close();
+    }
+}
+
+fn put<T>(out: Out<T>, value: T) -> Reply {
+    out.ok_or(INVALID_VALUE)?.write(value);
+    Ok(())
+}
+
+fn start(call: &Call) -> Reply<Vec<DeviceId>> {
+    let devices = visible::devices(&call.machine)?;
+    let mut in_use = true;
+    for device in &devices {
+        call.suffer_faults_of(device.gpu)?;
+        if device.users(call)?.is_empty() {
+            in_use = false;
+            if !device.gpu.persistence {
+                call.charge(cost::COLD_START);
+            }
+        }
+    }
+    call.charge(if in_use {
+        cost::CUDA_INIT_IN_USE
+    } else {
+        cost::CUDA_INIT_IDLE
+    });
+    Ok(devices.iter().map(|device| device.id).collect())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(flags: u32) -> u32 {
+    call::run("cuInit", NO_DEVICE, |call| {
+        if flags != 0 {
+            return Err(INVALID_VALUE);
+        }
+        STARTED.get_or_init(|| Started {
+            pid: process::id(),
+            devices: start(call),
+        });
+        this_process()
+            .ok_or(NOT_INITIALIZED)?
+            .devices
+            .clone()
+            .map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(out: Out<i32>) -> u32 {
+    match call::run("cuDriverGetVersion", 0, |_| Ok(())) {
+        0 => put(out, crate::RELEASE.cuda).err().unwrap_or(0),
+        fault => fault,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(out: Out<i32>) -> u32 {
+    started("cuDeviceGetCount", |_| put(out, devices()?.len() as i32))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGet(out: Out<i32>, ordinal: i32) -> u32 {
+    started("cuDeviceGet", |call| {
+        device(call, ordinal).and_then(|_| put(out, ordinal))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, ordinal: i32) -> u32 {
+    started("cuDeviceGetUuid_v2", |call| {
+        let uuid = u128::from_str_radix(&device(call, ordinal)?.digits(), 16);
+        put(out, uuid.map_err(broken)?.to_be_bytes())
+    })
+}

@@ -1,0 +1,138 @@
+//! A GPU or one of its MIG instances, and who uses it.
+
+use super::call::Call;
+use super::{MIB, Reply, broken, ledger};
+use crate::machine::{Gpu, Machine, MigInstance};
+
+/// Positions in the machine, which stay valid when its file is replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct DeviceId {
+    pub gpu: usize,
+    pub instance: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Device<'a> {
+    pub id: DeviceId,
+    pub gpu: &'a Gpu,
+    pub instance: Option<&'a MigInstance>,
+}
+
+pub struct User {
+    pub pid: u32,
+    pub bytes: u64,
+    pub graphics: bool,
+    pub hidden: bool,
+}
+
+/// Bytes. The last three add up to the first.
+pub struct Memory {
+    pub total: u64,
+    pub reserved: u64,
+    pub used: u64,
+    pub free: u64,
+}
+
+impl<'a> Device<'a> {
+    pub fn whole(machine: &'a Machine) -> impl Iterator<Item = Self> {
+        machine.gpus.iter().enumerate().map(|(position, gpu)| Self {
+            id: DeviceId {
+                gpu: position,
+                instance: None,
+            },
+            gpu,
+            instance: None,
+        })
+    }
+
+    pub fn find(machine: &'a Machine, id: DeviceId) -> Option<Self> {
+        let whole = Self::whole(machine).nth(id.gpu)?;
+        id.instance
+            .map_or(Some(whole), |position| whole.instances().nth(position))
+    }
+
+    pub fn instances(self) -> impl Iterator<Item = Self> {
+        self.gpu
+            .instances()
+            .iter()
+            .enumerate()
+            .map(move |(position, instance)| Self {
+                id: DeviceId {
+                    instance: Some(position),
+                    ..self.id
+                },
+                instance: Some(instance),
+                ..self
+            })
+    }
+
+    pub fn uuid(self) -> &'a str {
+        self.instance
+            .map_or(&self.gpu.uuid, |instance| &instance.uuid)
+    }
+
+    /// The 32 digits of the UUID, in lower case.
+    pub fn digits(self) -> String {
+        self.uuid()
+            .get(4..)
+            .unwrap_or_default()
+            .replace('-', "")
+            .to_lowercase()
+    }
+
+    /// Both are compute instances of one GPU instance, or the same device.
+    pub fn shares_memory_with(self, other: Self) -> bool {
+        let pool = |device: Self| (device.id.gpu, device.instance.map(|mig| mig.gpu_instance));
+        pool(self) == pool(other)
+    }
+
+    /// The described processes, then the running ones.
+    pub fn users(self, call: &Call) -> Reply<Vec<User>> {
+        let described = self
+            .instance
+            .map_or(&self.gpu.processes, |mig| &mig.processes);
+        let described = described.iter().map(|process| User {
+            pid: process.pid,
+            bytes: process.used_mib * MIB,
+            graphics: process.graphics,
+            hidden: process.hidden,
+        });
+        let records = ledger::read(call).map_err(broken)?;
+        let running = records.iter().filter_map(|record| {
+            let bytes = *record.memory.get(self.uuid())?;
+            Some(User {
+                pid: record.pid,
+                bytes,
+                graphics: false,
+                hidden: false,
+            })
+        });
+        Ok(described.chain(running).collect())
+    }
+
+    pub fn memory(self, call: &Call) -> Reply<Memory> {
+        let (total, reserved) = match self.instance {
+            Some(instance) => (instance.memory_mib * MIB, 0),
+            None => (self.gpu.memory_mib * MIB, self.gpu.reserved_mib * MIB),
+        };
+        let others = self
+            .instances()
+            .filter(|other| other.id != self.id && self.shares_memory_with(*other));
+        let mut used = 0;
+        for device in others.chain([self]) {
+            used += device
+                .users(call)?
+                .iter()
+                .map(|user| user.bytes)
+                .sum::<u64>();
+        }
+        let reserved = reserved.min(total);
+        let used = used.min(total - reserved);
+        Ok(Memory {
+            total,
+            reserved,
+            used,
+            free: total - reserved - used,
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! Memory, processes and load.
+
+use super::{
+    Handle, INSUFFICIENT_SIZE, INVALID_ARGUMENT, NO_PERMISSION, NOT_SUPPORTED, on_device, on_gpu,
+    put,
+};
+use crate::driver::call::Call;
+use crate::driver::device::{Device, Memory};
+use crate::driver::{Out, Reply};
+use crate::machine::Mig;
+
+/// `nvmlMemory_t`.
+#[repr(C)]
+struct MemoryV1 {
+    total: u64,
+    free: u64,
+    used: u64,
+}
+
+/// `nvmlUtilization_t`.
+#[repr(C)]
+struct Utilization {
+    gpu: u32,
+    memory: u32,
+}
+
+/// `nvmlProcessInfo_v2_t`, which the `_v3` calls also take.
+#[repr(C)]
+pub struct ProcessInfo {
+    pid: u32,
+    used: u64,
+    gpu_instance: u32,
+    compute_instance: u32,
+}
+
+pub enum List {
+    Compute,
+    Graphics,
+}
+
+/// Looking across MIG instances needs a privilege that the simulated user lacks.
+fn check_privilege(device: Device) -> Reply {
+    match (&device.gpu.mig, device.instance) {
+        (Mig::On(_), None) => Err(NO_PERMISSION),
+        _ => Ok(()),
+    }
+}
+
+pub fn memory(call: &Call, device: Device) -> Reply<Memory> {
+    check_privilege(device)?;
+    if device.gpu.unified_memory {
+        return Err(NOT_SUPPORTED);
+    }
+    device.memory(call)
+}
+
+/// # Safety
+/// `infos` is null or has room for `count` entries.
+pub unsafe fn processes(
+    name: &'static str,
+    list: List,
+    handle: Handle,
+    count: Option<&mut u32>,
+    infos: *mut ProcessInfo,
+) -> u32 {
+    on_device(name, handle, |call, device| {
+        check_privilege(device)?;
+        let count = count.ok_or(INVALID_ARGUMENT)?;
+        let graphics = matches!(list, List::Graphics);
+        let mut users = device.users(call)?;
+        users.retain(|user| {
+            user.graphics == graphics && !user.hidden && !call.machine.hide_processes
+        });
+        let room = std::mem::replace(count, users.len() as u32);
+        if *count > room {
+            return Err(INSUFFICIENT_SIZE);
+        }
+        if *count > 0 && infos.is_null() {
+            return Err(INVALID_ARGUMENT);
+        }
+        for (at, user) in users.iter().enumerate() {
+            let info = ProcessInfo {
+                pid: user.pid,
+                used: user.bytes,
+                gpu_instance: device.instance.map_or(u32::MAX, |mig| mig.gpu_instance),
+                compute_instance: device.instance.map_or(u32::MAX, |mig| mig.compute_instance),
+            };
+            // SAFETY: `at` is below the room that the caller stated.
+            unsafe { infos.add(at).write(info) };
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMemoryInfo(handle: Handle, out: Out<MemoryV1>) -> u32 {
+    on_device("nvmlDeviceGetMemoryInfo", handle, |call, device| {
+        let Memory { total, free, .. } = memory(call, device)?;
+        put(
+            out,
+            MemoryV1 {
+                total,
+                free,
+                used: total - free,
+            },
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetUtilizationRates(handle: Handle, out: Out<Utilization>) -> u32 {
+    on_gpu("nvmlDeviceGetUtilizationRates", handle, |_, device| {
+        if matches!(device.gpu.mig, Mig::On(_)) {
+            return Err(NOT_SUPPORTED);
+        }
+        put(
+            out,
+            Utilization {
+                gpu: device.gpu.utilization,
+                memory: 0,
+            },
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
+    handle: Handle,
+    count: Option<&mut u32>,
+    infos: *mut ProcessInfo,
+) -> u32 {
+    let name = "nvmlDeviceGetComputeRunningProcesses_v2";
+    // SAFETY: the caller gives the array's true length.
+    unsafe { processes(name, List::Compute, handle, count, infos) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v2(
+    handle: Handle,
+    count: Option<&mut u32>,
+    infos: *mut ProcessInfo,
+) -> u32 {
+    let name = "nvmlDeviceGetGraphicsRunningProcesses_v2";
+    // SAFETY: the caller gives the array's true length.
+    unsafe { processes(name, List::Graphics, handle, count, infos) }
+}

@@ -1,0 +1,133 @@
+//! Common machines and states, for tests to start from.
+
+use crate::{Fault, Gpu, Level, Link, Machine, Mig, MigInstance, P2p, Pair, Process};
+
+impl Machine {
+    /// Like GPUs on plain PCIe, where no pair can peer.
+    pub fn new(count: usize, name: &str, memory_mib: u64) -> Self {
+        let gpu = Gpu {
+            name: name.into(),
+            memory_mib,
+            ..Gpu::default()
+        };
+        let mut machine = Self {
+            gpus: vec![gpu; count],
+            ..Self::default()
+        };
+        machine.assign_identities();
+        machine
+    }
+
+    /// K80 dies, two to a board. Every pair peers over PCIe.
+    pub fn k80(count: usize) -> Self {
+        let mut machine = Self::new(count, "Tesla K80", 11_441);
+        machine.link.level = Level::Switches;
+        machine.link.p2p = P2p::Ok;
+        for gpu in &mut machine.gpus {
+            gpu.remaps_rows = false;
+        }
+        for second in (1..count).step_by(2) {
+            machine.pair(second - 1, second).level = Level::Board;
+        }
+        machine
+    }
+
+    /// H100s that all peer through NVSwitch.
+    pub fn nvswitch(count: usize) -> Self {
+        let mut machine = Self::new(count, "NVIDIA H100 80GB HBM3", 81_559);
+        machine.link.p2p = P2p::Ok;
+        for gpu in &mut machine.gpus {
+            gpu.nvswitch_links = 18;
+            gpu.mig = Mig::Off;
+        }
+        machine
+    }
+
+    /// `count` GPUs with NVLink bridges on 0-1, 2-3 and so on. The other pairs peer over PCIe.
+    pub fn nvlink_pairs(count: usize) -> Self {
+        let mut machine = Self::new(count, "NVIDIA RTX A6000", 49_140);
+        machine.link.p2p = P2p::Ok;
+        for second in (1..count).step_by(2) {
+            machine.pair(second - 1, second).nvlinks = 4;
+        }
+        machine
+    }
+
+    /// The link between two GPUs, to change it. It starts as a copy of [`Machine::link`].
+    pub fn pair(&mut self, a: usize, b: usize) -> &mut Link {
+        let found = self.pairs.iter().position(|pair| pair.joins(a, b));
+        let position = found.unwrap_or_else(|| {
+            self.pairs.push(Pair {
+                gpus: [a, b],
+                link: self.link,
+            });
+            self.pairs.len() - 1
+        });
+        &mut self.pairs[position].link
+    }
+
+    /// Turns MIG on for one GPU, with like instances, and returns their UUIDs.
+    pub fn split(&mut self, gpu: usize, count: u32, memory_mib: u64) -> Vec<String> {
+        let instance = |gpu_instance| MigInstance {
+            gpu_instance,
+            memory_mib,
+            ..MigInstance::default()
+        };
+        self.gpus[gpu].mig = Mig::On((1..=count).map(instance).collect());
+        self.assign_identities();
+        self.gpus[gpu]
+            .instances()
+            .iter()
+            .map(|instance| instance.uuid.clone())
+            .collect()
+    }
+
+    /// Makes every call of this name fail.
+    pub fn fail(&mut self, call: &str, fault: Fault) {
+        self.faults.insert(call.into(), fault);
+    }
+}
+
+impl Gpu {
+    /// Makes every call of this name about this GPU fail.
+    pub fn fail(&mut self, call: &str, fault: Fault) {
+        self.faults.insert(call.into(), fault);
+    }
+
+    pub fn fail_context(&mut self, fault: Fault) {
+        self.fail("cuDevicePrimaryCtxRetain", fault);
+    }
+
+    /// Replaces the outside processes with one that leaves `mib` free.
+    pub fn leave_free(&mut self, mib: u64) {
+        self.processes = vec![Process::compute(self.memory_mib - self.reserved_mib - mib)];
+    }
+
+    pub fn fill(&mut self) {
+        self.leave_free(0);
+    }
+}
+
+impl Process {
+    pub fn compute(used_mib: u64) -> Self {
+        Self {
+            used_mib,
+            ..Self::default()
+        }
+    }
+
+    pub fn graphics(used_mib: u64) -> Self {
+        Self {
+            graphics: true,
+            ..Self::compute(used_mib)
+        }
+    }
+
+    /// A compute process in another PID namespace.
+    pub fn hidden(used_mib: u64) -> Self {
+        Self {
+            hidden: true,
+            ..Self::compute(used_mib)
+        }
+    }
+}
