@@ -44,9 +44,8 @@ pub static CODE_CALLS: &[&str] = &[
 ];
 
 /// Words that may stand between a label or call and its error number.
-pub static CODE_WORDS: &[&str] = &[
-    "code", "error", "failed", "fails", "result", "returned", "returns", "status", "with",
-];
+pub static CODE_WORDS: &[&str] =
+    &["code", "error", "failed", "fails", "result", "returned", "returns", "status", "with"];
 
 pub static SIGNATURES: &[Signature] = &[
     Signature {

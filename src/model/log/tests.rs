@@ -45,8 +45,7 @@ fn summary(log: impl AsRef<[u8]>) -> Vec<(&'static str, u64, u64)> {
 
 fn wrap(log: &str, width: usize, prefix: &str) -> Vec<u8> {
     let rows = log.lines().flat_map(|line| line.as_bytes().chunks(width));
-    rows.flat_map(|row| [prefix.as_bytes(), row, b"\r\n"].concat())
-        .collect()
+    rows.flat_map(|row| [prefix.as_bytes(), row, b"\r\n"].concat()).collect()
 }
 
 #[test]

@@ -1,0 +1,110 @@
+//! Every way in which gpuwrap fails, and the exit status of each.
+#![forbid(unsafe_code)]
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::refusal::Refusal;
+
+/// `doctor` found a failure.
+pub const UNHEALTHY: u8 = 1;
+/// EX_TEMPFAIL.
+pub const BUSY: u8 = 75;
+pub const FAILED: u8 = 125;
+pub const CANNOT_RUN: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Library {
+    Nvml,
+    Cuda,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DriverError {
+    /// With the loader's words.
+    Missing(Library, String),
+    /// A call, and the code that it returned.
+    Failed(Library, String, u32),
+    Hung(Duration),
+    Crashed(String),
+    /// The child that called the driver survives SIGKILL.
+    Unkillable(u32),
+    /// The child could not be started.
+    NoChild(String),
+}
+
+impl DriverError {
+    /// Whether there is no driver at all, as opposed to one that fails.
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::Missing(Library::Nvml, _) | Self::Failed(Library::Nvml, _, 9))
+    }
+}
+
+#[derive(Debug)]
+pub enum Error {
+    /// The cause and its remedy, in one sentence.
+    Misuse(String),
+    /// A file that the user named, or that was expected.
+    File {
+        kind: &'static str,
+        path: PathBuf,
+        problem: String,
+    },
+    LeaseDirectory {
+        action: &'static str,
+        path: PathBuf,
+        cause: std::io::Error,
+    },
+    Driver(DriverError),
+    Refused {
+        refusal: Box<Refusal>,
+        waited: Option<Duration>,
+    },
+    Exec {
+        program: String,
+        cause: ExecFailure,
+    },
+    /// A signal asked gpuwrap to end, and does so once it has tidied up.
+    Interrupted,
+    /// Another rank, or the report, has said why.
+    Reported(u8),
+}
+
+#[derive(Debug)]
+pub enum ExecFailure {
+    /// `subcommand` is set when the name is one of gpuwrap's own.
+    NotFound {
+        subcommand: bool,
+    },
+    MissingInterpreter,
+    Other(std::io::Error),
+}
+
+impl Error {
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Refused { refusal, .. } if refusal.cause.is_busy() => BUSY,
+            Self::Exec { cause: ExecFailure::Other(_), .. } => CANNOT_RUN,
+            Self::Exec { .. } => NOT_FOUND,
+            Self::Reported(status) => *status,
+            _ => FAILED,
+        }
+    }
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        Self::Driver(error)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused { refusal: Box::new(refusal), waited: None }
+    }
+}

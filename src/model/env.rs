@@ -1,0 +1,87 @@
+//! An environment as data, and the names of the variables that gpuwrap reads or sets.
+
+use std::borrow::Cow;
+
+pub const MASK: &str = "CUDA_VISIBLE_DEVICES";
+pub const ORDER: &str = "CUDA_DEVICE_ORDER";
+pub const COUNT: &str = "GPUWRAP_COUNT";
+pub const INDICES: &str = "GPUWRAP_INDICES";
+pub const UUIDS: &str = "GPUWRAP_UUIDS";
+pub const ORDINAL: &str = "GPUWRAP_ORDINAL";
+pub const LEASE: &str = "GPUWRAP_LEASE";
+/// The budget variables that gpuwrap set, so that a nested launch can tell them from the user's.
+pub const BUDGETED: &str = "GPUWRAP_BUDGETED";
+/// What a reservation replaced.
+pub const RESTORE: &str = "GPUWRAP_RESTORE";
+pub const POLICY: &str = "GPUWRAP_POLICY";
+pub const STATE_DIR: &str = "GPUWRAP_STATE_DIR";
+
+/// Variables to set, in order.
+pub type Variables = Vec<(String, String)>;
+/// Variables to set, or with `None` to unset.
+pub type Changes = Vec<(String, Option<String>)>;
+
+/// `NAME=value` entries, byte for byte and in their order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Env(pub Vec<Vec<u8>>);
+
+fn value_of<'a>(entry: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+}
+
+impl Env {
+    /// From the contents of `/proc/PID/environ`.
+    pub fn from_block(block: &[u8]) -> Self {
+        Self(block.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect())
+    }
+
+    pub fn bytes(&self, name: &str) -> Option<&[u8]> {
+        self.0.iter().find_map(|entry| value_of(entry, name))
+    }
+
+    pub fn get(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.bytes(name).map(String::from_utf8_lossy)
+    }
+
+    /// The value, unless it is unset or empty.
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.get(name).filter(|value| !value.is_empty()).map(Cow::into_owned)
+    }
+
+    pub fn number(&self, name: &str) -> Option<usize> {
+        self.get(name)?.trim().parse().ok()
+    }
+
+    /// Replaces in place or appends, as setenv does. Every duplicate changes, since programs
+    /// disagree on which one counts.
+    pub fn set(&mut self, name: &str, value: &str) {
+        let new = format!("{name}={value}").into_bytes();
+        if self.bytes(name).is_none() {
+            return self.0.push(new);
+        }
+        for entry in self.0.iter_mut().filter(|entry| value_of(entry, name).is_some()) {
+            entry.clone_from(&new);
+        }
+    }
+
+    pub fn apply(&mut self, changes: &Changes) {
+        for (name, value) in changes {
+            match value {
+                Some(value) => self.set(name, value),
+                None => self.0.retain(|entry| value_of(entry, name).is_none()),
+            }
+        }
+    }
+}
+
+impl<'a> FromIterator<(&'a str, &'a str)> for Env {
+    fn from_iter<I: IntoIterator<Item = (&'a str, &'a str)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().map(|(name, value)| format!("{name}={value}").into_bytes()).collect())
+    }
+}
+
+/// Whether every shell, and Slurm, takes this as a variable's name.
+pub fn is_variable_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+}

@@ -1,0 +1,102 @@
+//! What a launch was asked for, once the policy and the flags have been applied in turn.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::devices::DeviceList;
+use super::env::Variables;
+use super::units::{Count, Size};
+
+/// Declares an enum that is written as one of a few words, in any letter case.
+macro_rules! words {
+    ($name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub enum $name {
+            #[default]
+            $first,
+            $($variant),*
+        }
+
+        impl $name {
+            pub const WORDS: &[&str] = &[$first_word $(, $word)*];
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+                    $first_word => Ok(Self::$first),
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err(format!("write one of {}", Self::WORDS.join(", "))),
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(Self::WORDS[*self as usize])
+            }
+        }
+    };
+}
+
+words!(Peers { Prefer = "prefer", P2p = "p2p", Nvlink = "nvlink", Off = "off" });
+words!(Verify { Auto = "auto", Always = "always", Never = "never" });
+words!(Ids { Auto = "auto", Index = "index", Uuid = "uuid" });
+words!(View { Own = "own", Job = "job" });
+words!(Uneven { Warn = "warn", Refuse = "refuse" });
+words!(QueueOrder { Fair = "fair", FirstFit = "first-fit" });
+words!(Unallocated { Refuse = "refuse", Allow = "allow" });
+words!(Format { Sh = "sh", Fish = "fish", Csh = "csh", Json = "json" });
+
+impl Peers {
+    /// Whether every pair must pass a checked copy.
+    pub fn is_strict(self) -> bool {
+        matches!(self, Self::P2p | Self::Nvlink)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verbosity {
+    Quiet,
+    #[default]
+    Normal,
+    Verbose,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options {
+    pub gpus: Option<Count>,
+    pub devices: Option<DeviceList>,
+    pub exclude: Option<DeviceList>,
+    pub model: Option<String>,
+    pub mem: Option<Size>,
+    pub share: bool,
+    pub spread: bool,
+    pub peers: Peers,
+    pub verify: Verify,
+    /// How long to wait; zero is `--no-wait`.
+    pub timeout: Option<Duration>,
+    pub ids: Ids,
+    pub remap: Vec<String>,
+    pub ordinal_base: usize,
+    pub view: Option<View>,
+    pub ranks_per_gpu: Option<usize>,
+    pub uneven: Uneven,
+    pub bind_cpus: bool,
+    pub no_ranks: bool,
+    pub policy: Option<PathBuf>,
+    pub profile: Option<String>,
+    pub machine: Option<PathBuf>,
+    pub verbosity: Verbosity,
+    /// From a policy's `env` tables.
+    pub env: Variables,
+}
+
+impl Options {
+    /// `--mem` in bytes, on a card of `total` bytes.
+    pub fn mem_on(&self, total: u64) -> u64 {
+        self.mem.map_or(0, |size| size.of(total))
+    }
+}

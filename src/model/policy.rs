@@ -1,0 +1,228 @@
+//! Policy files: their parser, and how their layers combine with the flags.
+
+use std::path::{Path, PathBuf};
+
+use glob::Pattern;
+
+use super::builtin;
+use super::document::{self, Field};
+use super::env::{self, Variables, is_variable_name};
+use super::flags::{FLAGS, Setting, Takes};
+use super::options::Options;
+use super::settings::{Key, LIMIT_KEYS, MACHINE_KEYS, Settings};
+use super::text::{join, quoted};
+
+const SECTIONS: [&str; 5] = ["machine", "limits", "defaults", "rule", "profile"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Site,
+    User,
+}
+
+/// `[defaults]`, a rule or a profile.
+#[derive(Clone, Debug, Default)]
+struct Layer {
+    settings: Vec<Setting>,
+    env: Variables,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct File {
+    pub path: PathBuf,
+    defaults: Layer,
+    rules: Vec<(Vec<Pattern>, Layer)>,
+    profiles: Vec<(String, Layer)>,
+}
+
+/// The site's file and then the user's, as far as they exist.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub settings: Settings,
+    pub files: Vec<File>,
+}
+
+impl Policy {
+    /// Adds the next file. The error names the line.
+    pub fn add(&mut self, path: &Path, source: &str, owner: Owner) -> Result<(), String> {
+        let document = document::parse(source)?;
+        let mut file = File { path: path.into(), ..File::default() };
+        for section in document::fields(source, document.get_ref()) {
+            match section.key.as_str() {
+                "machine" => self.add_keys(&section, MACHINE_KEYS, owner)?,
+                "limits" => self.add_keys(&section, LIMIT_KEYS, owner)?,
+                "defaults" => file.defaults.add(&section, path)?,
+                "rule" => {
+                    for rule in section.items() {
+                        file.rules.push((programs(&rule)?, Layer::read(&rule, path)?));
+                    }
+                }
+                "profile" => {
+                    for profile in section.table()? {
+                        if !profile.value.is_table() {
+                            return Err(profile.error("put it under a name, as [profile.sweep]"));
+                        }
+                        let named = profile.renamed("profile");
+                        file.profiles.push((profile.key, Layer::read(&named, path)?));
+                    }
+                }
+                _ => {
+                    return Err(
+                        misplaced(&section).unwrap_or_else(|| section.unknown("at the top", SECTIONS))
+                    );
+                }
+            }
+        }
+        self.files.push(file);
+        Ok(())
+    }
+
+    fn add_keys(&mut self, section: &Field, keys: &[Key], owner: Owner) -> Result<(), String> {
+        for field in section.table()? {
+            let Some(key) = keys.iter().find(|key| key.name == field.key) else {
+                let unknown =
+                    || field.unknown(&format!("in [{}]", section.key), keys.iter().map(|key| key.name));
+                return Err(misplaced(&field).unwrap_or_else(unknown));
+            };
+            let values = match key.name {
+                "state_dir" if owner == Owner::User => {
+                    return Err(field.error("only the site's policy may set it; use GPUWRAP_STATE_DIR"));
+                }
+                "banned_pairs" => field.items().iter().map(Field::list).collect::<Result<_, _>>()?,
+                "devices" | "exclude" => vec![field.list()?],
+                _ => vec![field.text()?],
+            };
+            for value in values {
+                field.check(&value, |value| (key.add)(&mut self.settings, value))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The options for a program: each file's defaults, first matching rule and profile, then the flags.
+    pub fn options(&self, program: Option<&str>, flags: &[Setting]) -> Result<Options, String> {
+        // The profile may itself be chosen by a default or a rule.
+        let options = self.layered(program, None, flags);
+        let Some(profile) = options.profile.as_deref() else { return Ok(options) };
+        let key = profile.to_ascii_lowercase().replace('-', "_");
+        let known: Vec<&String> =
+            self.files.iter().flat_map(|file| &file.profiles).map(|(name, _)| name).collect();
+        if known.contains(&&key) {
+            return Ok(self.layered(program, Some(&key), flags));
+        }
+        let remedy = match known[..] {
+            [] => "add one as [profile.NAME]; see gpuwrap-policy(5)".into(),
+            _ => format!("there are {}", join(known.iter().map(|name| quoted(name)), ", ")),
+        };
+        Err(format!("no policy file has the profile {}: {remedy}", quoted(profile)))
+    }
+
+    fn layered(&self, program: Option<&str>, profile: Option<&str>, flags: &[Setting]) -> Options {
+        let mut options = Options::default();
+        for file in &self.files {
+            let matches =
+                |globs: &[Pattern]| program.is_some_and(|name| globs.iter().any(|glob| glob.matches(name)));
+            let rule = file.rules.iter().find(|(globs, _)| matches(globs)).map(|(_, layer)| layer);
+            let profile = file.profiles.iter().find(|(name, _)| Some(name.as_str()) == profile);
+            for layer in [Some(&file.defaults), rule, profile.map(|(_, layer)| layer)].into_iter().flatten() {
+                options.apply(&layer.settings);
+                options.env.retain(|(name, _)| layer.env.iter().all(|(new, _)| new != name));
+                options.env.extend_from_slice(&layer.env);
+            }
+        }
+        for list in [&mut options.devices, &mut options.exclude].into_iter().flatten() {
+            list.node_wide = true;
+        }
+        options.apply(flags);
+        options
+    }
+}
+
+/// The message for a valid key in the wrong section.
+fn misplaced(field: &Field) -> Option<String> {
+    let among = |keys: &[Key]| keys.iter().any(|key| key.name == field.key);
+    let section = if among(MACHINE_KEYS) {
+        "[machine]"
+    } else if among(LIMIT_KEYS) {
+        "[limits]"
+    } else if field.key == "program" {
+        "[[rule]]"
+    } else if field.key == "env" || FLAGS.iter().any(|flag| flag.key() == field.key) {
+        "[defaults]"
+    } else {
+        return None;
+    };
+    Some(field.error(&format!("it belongs under {section}")))
+}
+
+fn programs(rule: &Field) -> Result<Vec<Pattern>, String> {
+    let fields = rule.table()?;
+    let program = fields.iter().find(|field| field.key == "program");
+    let program = program.ok_or_else(|| rule.error("a rule needs program = \"GLOB\""))?;
+    let glob = |text: &str| match text.contains('/') {
+        true => Err("it is matched against the command's file name, so leave out the directory".into()),
+        false => Pattern::new(text.trim()).map_err(|error| error.msg.to_string()),
+    };
+    program.items().iter().map(|item| item.read(glob)).collect()
+}
+
+impl Layer {
+    fn read(section: &Field, path: &Path) -> Result<Self, String> {
+        let mut layer = Self::default();
+        layer.add(section, path)?;
+        Ok(layer)
+    }
+
+    fn add(&mut self, section: &Field, path: &Path) -> Result<(), String> {
+        for field in section.table()? {
+            match (section.key.as_str(), field.key.as_str()) {
+                ("rule", "program") => {}
+                (_, "env") => {
+                    for variable in field.entries()? {
+                        self.env.push(read_variable(&variable)?);
+                    }
+                }
+                (_, "policy") => return Err(field.error("a policy cannot name another; use --policy")),
+                ("profile", "profile") => return Err(field.error("a profile cannot name another")),
+                _ => self.settings.push(read_setting(section, &field, path)?),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_variable(field: &Field) -> Result<(String, String), String> {
+    let name = field.written;
+    if !is_variable_name(name) {
+        return Err(field.error("a variable's name has only letters, digits and _"));
+    }
+    if name == env::MASK || name == env::ORDER || name.starts_with("GPUWRAP_") {
+        return Err(field.error("this variable is gpuwrap's own; to choose GPUs, set devices"));
+    }
+    let value = field.text()?;
+    // Neither Slurm nor csh can carry a line end in a value.
+    if value.contains(['\0', '\n', '\r']) {
+        return Err(field.error("a value must be one line"));
+    }
+    Ok((name.into(), value))
+}
+
+fn read_setting(section: &Field, field: &Field, path: &Path) -> Result<Setting, String> {
+    let Some(flag) = FLAGS.iter().find(|flag| flag.key() == field.key) else {
+        let keys: Vec<String> = FLAGS.iter().map(|flag| flag.key()).collect();
+        let known = keys.iter().map(String::as_str).chain(["env"]);
+        let known = known.chain((section.key == "rule").then_some("program"));
+        return Err(
+            misplaced(field).unwrap_or_else(|| field.unknown(&format!("in [{}]", section.key), known))
+        );
+    };
+    let mut value = if matches!(flag.takes, Takes::List(_)) { field.list()? } else { field.text()? };
+    // A policy never reads from the working directory.
+    if flag.long == "machine" && builtin::machine(&value).is_none() {
+        value = path.parent().unwrap_or(path).join(&value).to_string_lossy().into();
+    }
+    field.check(&value, |value| flag.with(value.into()))
+}
+
+#[cfg(test)]
+mod tests;

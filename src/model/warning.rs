@@ -1,0 +1,65 @@
+//! What a user should know about a launch that goes ahead.
+
+use super::refusal::{BrokenPair, ContextFailure};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Warning {
+    /// The two lists hold labels.
+    MaskMisread {
+        mask: String,
+        meant: Vec<String>,
+        driver: Vec<String>,
+    },
+    MaskNamesMissing {
+        mask: String,
+        missing: Vec<String>,
+    },
+    Lost {
+        index: usize,
+        code: u32,
+    },
+    /// `--ids index` where CUDA's numbers may differ.
+    UnsafeIndices,
+    /// `--ids index` for a MIG instance, which has none.
+    InstanceHasNoIndex,
+    Broken(BrokenPair),
+    Skipped {
+        label: String,
+        failure: ContextFailure,
+    },
+    /// A GPU that a scheduler or a parent lease gave is used by someone else.
+    GrantInUse {
+        label: String,
+    },
+    Uneven {
+        ranks: usize,
+        gpus: usize,
+    },
+    DropsMask {
+        program: &'static str,
+        advice: &'static str,
+    },
+    NoNearCpus,
+    /// The lease directory is not the one that the rest of the machine sees.
+    PrivateDirectory,
+}
+
+/// Added to the notice, when the count is probably not what was meant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Remark {
+    PeerLimit {
+        usable: usize,
+        limit: usize,
+    },
+    Limit {
+        key: &'static str,
+        limit: usize,
+    },
+    /// The command starts ranks, which will all see one GPU.
+    Launcher {
+        spelling: &'static str,
+    },
+    SchedulerGaveMore {
+        granted: usize,
+    },
+}
