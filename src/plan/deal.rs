@@ -1,0 +1,53 @@
+//! How a job's ranks on one node are seated on GPUs.
+
+use super::preference::Preference;
+use crate::model::grant::Deal;
+use crate::model::options::{Uneven, View};
+use crate::model::refusal::Cause;
+use crate::model::request::Request;
+
+/// `capacity` is the most GPUs that the machine could ever give the job.
+pub fn deal(request: &Request, capacity: usize) -> Result<Deal, Cause> {
+    let Some(task) = request.rank() else { return Ok(Deal::default()) };
+    let (ranks, options) = (task.local_size, &request.options);
+    // Every rank's command line names the same GPUs.
+    if request.named.is_some() {
+        return Ok(Deal { ranks, job_view: true, ..Deal::default() });
+    }
+    let each = request.count().min.max(1);
+    let seats = match options.ranks_per_gpu {
+        Some(block) => ranks.div_ceil(block),
+        None => (capacity / each).clamp(1, ranks),
+    };
+    let job_view = options.view.map_or(task.launcher.nccl, |view| view == View::Job);
+    let deal = Deal { ranks, seats, ranks_per_seat: options.ranks_per_gpu, job_view };
+    if task.launcher.nccl && options.ranks_per_gpu.is_none() && seats < ranks && capacity >= each {
+        return Err(Cause::DuplicateGpu { ranks, gpus: capacity });
+    }
+    if options.uneven == Uneven::Refuse && !deal.is_even() {
+        return Err(Cause::Uneven { ranks, gpus: seats * each });
+    }
+    Ok(deal)
+}
+
+/// How many GPUs one process sees, when each seat has `each`.
+pub fn seen(deal: Deal, each: usize) -> usize {
+    if deal.job_view { deal.seats * each } else { each }
+}
+
+/// `each` GPUs for every seat, seat after seat. The peer rules apply to what one rank sees.
+pub fn fill(preference: Preference, pool: &[usize], deal: Deal, each: usize) -> Option<Vec<usize>> {
+    let (seen, total) = (seen(deal, each), deal.seats * each);
+    if seen == 1 {
+        return Preference { seen_together: false, ..preference }.best(pool, total);
+    }
+    // A process can use only one MIG instance.
+    let mut pool: Vec<usize> =
+        pool.iter().copied().filter(|&at| preference.situation.machine.gpus[at].mig.is_none()).collect();
+    let mut chosen = Vec::new();
+    while chosen.len() < total {
+        chosen.extend(Preference { seen_together: true, ..preference }.best(&pool, seen)?);
+        pool.retain(|position| !chosen.contains(position));
+    }
+    Some(chosen)
+}

@@ -1,0 +1,156 @@
+//! `--remap`: reads the GPUs that a command's own flag names, and renumbers them there.
+
+use std::ffi::OsString;
+
+use crate::model::machine::MAX_DEVICES;
+use crate::model::text::{join, quoted};
+
+/// The words that may stand before a number, as in `cuda:5`.
+const DEVICE_WORDS: [&str; 3] = ["cuda", "gpu", "device"];
+
+/// A value, split into numbers and the text between them.
+#[derive(Debug, PartialEq, Eq)]
+enum Piece {
+    Text(String),
+    /// One GPU, or a range; from 0.
+    Gpus(Vec<usize>),
+}
+
+/// One use of the flag: the argument that holds its value, and how that argument reads.
+struct Use {
+    argument: usize,
+    pieces: Vec<Piece>,
+}
+
+fn uses(command: &[OsString], flags: &[String], base: usize) -> Result<Vec<Use>, String> {
+    let mut found = Vec::new();
+    for (at, argument) in command.iter().enumerate().skip(1) {
+        let argument = argument.to_string_lossy();
+        for flag in flags {
+            let Some(rest) = argument.strip_prefix(flag.as_str()) else { continue };
+            let glued =
+                flag.len() == 2 && flag.starts_with('-') && rest.starts_with(|c: char| c.is_ascii_digit());
+            let (holder, head, value) = match rest.strip_prefix('=') {
+                Some(value) => (at, format!("{flag}="), value.to_string()),
+                None if glued => (at, flag.clone(), rest.to_string()),
+                None if rest.is_empty() => (
+                    at + 1,
+                    String::new(),
+                    command.get(at + 1).map(|next| next.to_string_lossy().into()).unwrap_or_default(),
+                ),
+                None => continue,
+            };
+            let pieces = pieces(&value, base).ok_or_else(|| {
+                format!(
+                    "the command's {} {} names no GPU; give it numbers from {base}, or leave out --remap",
+                    crate::model::text::printable(flag),
+                    quoted(&value)
+                )
+            })?;
+            found.push(Use {
+                argument: holder,
+                pieces: [Piece::Text(head)].into_iter().chain(pieces).collect(),
+            });
+            break;
+        }
+    }
+    Ok(found)
+}
+
+fn pieces(value: &str, base: usize) -> Option<Vec<Piece>> {
+    let is_number = |byte: &u8| byte.is_ascii_digit() || *byte == b'-';
+    let mut pieces = Vec::new();
+    for run in value.as_bytes().chunk_by(|a, b| is_number(a) == is_number(b)) {
+        let text = std::str::from_utf8(run).ok()?;
+        if is_number(&run[0]) {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            let [first, last] = [first, last].map(|number| number.parse::<usize>().ok()?.checked_sub(base));
+            let (first, last) =
+                first.zip(last).filter(|&(first, last)| first <= last && last < MAX_DEVICES)?;
+            pieces.push(Piece::Gpus((first..=last).collect()));
+        } else {
+            let mut words = text.split(|c: char| c.is_whitespace() || ",;:/[](){}\"'".contains(c));
+            words
+                .all(|word| word.is_empty() || DEVICE_WORDS.contains(&word.to_lowercase().as_str()))
+                .then_some(())?;
+            pieces.push(Piece::Text(text.into()));
+        }
+    }
+    pieces.iter().any(|piece| matches!(piece, Piece::Gpus(_))).then_some(pieces)
+}
+
+fn in_order(uses: &[Use]) -> Vec<usize> {
+    let mut named = Vec::new();
+    for piece in uses.iter().flat_map(|found| &found.pieces) {
+        if let Piece::Gpus(gpus) = piece {
+            for gpu in gpus {
+                if !named.contains(gpu) {
+                    named.push(*gpu);
+                }
+            }
+        }
+    }
+    named
+}
+
+/// The GPUs that the command names, from 0; `None` if it has none of the flags.
+pub fn named(command: &[OsString], flags: &[String], base: usize) -> Result<Option<Vec<usize>>, String> {
+    Ok(Some(in_order(&uses(command, flags, base)?)).filter(|named| !named.is_empty()))
+}
+
+/// The command as it runs once exactly the named GPUs are visible, in the order named.
+pub fn rewrite(command: &[OsString], flags: &[String], base: usize) -> Vec<OsString> {
+    let uses = uses(command, flags, base).unwrap_or_default();
+    let named = in_order(&uses);
+    let write = |piece: &Piece| match piece {
+        Piece::Text(text) => text.clone(),
+        Piece::Gpus(gpus) => {
+            let new: Vec<usize> =
+                gpus.iter().filter_map(|gpu| Some(named.iter().position(|own| own == gpu)? + base)).collect();
+            match new[..] {
+                [first, .., last] if new.is_sorted_by(|a, b| a + 1 == *b) => format!("{first}-{last}"),
+                _ => join(new, ","),
+            }
+        }
+    };
+    let mut command = command.to_vec();
+    for found in &uses {
+        command[found.argument] = found.pieces.iter().map(write).collect::<String>().into();
+    }
+    command
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn remap(flag: &str, base: usize, line: &str) -> Result<(Option<Vec<usize>>, String), String> {
+        let (command, flags): (Vec<OsString>, _) =
+            (line.split(' ').map(Into::into).collect(), [flag.to_string()]);
+        let rewritten = rewrite(&command, &flags, base);
+        Ok((named(&command, &flags, base)?, join(rewritten.iter().map(|word| word.display()), " ")))
+    }
+
+    #[test]
+    fn only_the_numbers_change() {
+        for (flag, base, line, named, rewritten) in [
+            ("-gpu", 1, "th t.lua -gpu 5,6 -gpus 9", vec![4, 5], "th t.lua -gpu 1,2 -gpus 9"),
+            ("--gpu", 0, "p --gpu=5", vec![5], "p --gpu=0"),
+            ("--device", 0, "p --device cuda:5 7", vec![5], "p --device cuda:0 7"),
+            ("-g", 0, "p -g7 -g 2 -g=7", vec![7, 2], "p -g0 -g 1 -g=0"),
+            ("gpus", 0, "p gpus=[6,4-5]", vec![6, 4, 5], "p gpus=[0,1-2]"),
+        ] {
+            assert_eq!(remap(flag, base, line), Ok((Some(named), rewritten.into())));
+        }
+        assert_eq!(remap("-gpu", 0, "th -gpus 3"), Ok((None, "th -gpus 3".into())));
+    }
+
+    #[test]
+    fn a_value_that_names_no_gpu_is_refused() {
+        for line in
+            ["p -g cpu", "p -g -1", "p -g 0", "p -g cuda", "p -g", "p -g 1.5", "p -g 3-2", "p -g --lr"]
+        {
+            assert!(remap("-g", 1, line).unwrap_err().contains("names no GPU"), "{line}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Whom a launch competes with: the whole machine, its scheduler's job, or its parent lease.
+
+use std::collections::{BTreeSet, HashSet};
+
+use crate::model::env::{self, Env};
+use crate::model::lease::{Kind, Lease, Restore};
+use crate::model::request::Request;
+use crate::model::scheduler::slurm_scope;
+
+#[derive(Clone, Debug, Default)]
+pub struct Scope<'a> {
+    /// Outermost first; empty for the whole machine.
+    pub chain: Vec<String>,
+    pub parent: Option<&'a Lease>,
+    /// The leases that can stand in its way.
+    pub rivals: Vec<&'a Lease>,
+    /// In a scheduler's job, the GPUs that launches outside the job have leased.
+    pub intruded: BTreeSet<&'a str>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn of(request: &Request, leases: &'a [Lease]) -> Self {
+        let parent = parent(request, leases);
+        let chain = match (parent, request.job()) {
+            (Some(parent), _) => parent.within.iter().cloned().chain([parent.id.clone()]).collect(),
+            (None, Some(job)) => [job.scope.clone()].into_iter().chain(task_scope(request)).collect(),
+            (None, None) => Vec::new(),
+        };
+        let is_foreign = |lease: &&Lease| {
+            request.job().is_some_and(|job| lease.kind != Kind::Job && !lease.is_within(&job.scope))
+        };
+        let intruded =
+            leases.iter().filter(is_foreign).flat_map(|lease| &lease.uuids).map(String::as_str).collect();
+        Self { parent, intruded, ..Self::inside(chain, leases) }
+    }
+
+    pub fn inside(chain: Vec<String>, leases: &'a [Lease]) -> Self {
+        let rivals = leases.iter().filter(|lease| chain.last().is_none_or(|key| lease.is_within(key)));
+        Self { rivals: rivals.collect(), chain, ..Self::default() }
+    }
+
+    /// Names the queue that it waits in.
+    pub fn key(&self) -> &str {
+        self.chain.last().map_or("", String::as_str)
+    }
+
+    /// Whether the GPUs are already its own, so that others' use of them is no reason to wait.
+    pub fn is_granted(&self) -> bool {
+        !self.chain.is_empty()
+    }
+
+    /// The rivals that no other rival contains.
+    pub fn outermost(&self) -> Vec<&'a Lease> {
+        let scopes: HashSet<&str> = self.rivals.iter().map(|lease| lease.scope()).collect();
+        let contained = |lease: &Lease| lease.within.iter().any(|scope| scopes.contains(scope.as_str()));
+        self.rivals.iter().copied().filter(|lease| !contained(lease)).collect()
+    }
+
+    pub fn held_by(&self, uid: u32) -> BTreeSet<&'a str> {
+        let own = self.rivals.iter().filter(|lease| lease.uid == uid);
+        own.flat_map(|lease| &lease.uuids).map(String::as_str).collect()
+    }
+}
+
+/// Slurm may bind two tasks to one GPU, and then they must not wait for each other.
+fn task_scope(request: &Request) -> Option<String> {
+    let task = request.task.as_ref().filter(|_| request.bound)?;
+    Some(format!("task:{}.{}", task.launcher.identity(&request.env).join("."), task.rank))
+}
+
+/// The live lease that `GPUWRAP_LEASE` names.
+fn parent<'a>(request: &Request, leases: &'a [Lease]) -> Option<&'a Lease> {
+    let id = request.env.text(env::LEASE)?;
+    let lease = leases.iter().find(|lease| lease.id == id && !lease.unreadable && lease.kind != Kind::Job)?;
+    // Slurm copies the submitter's variables into a new job or step, but sets the mask afresh.
+    let same_job = match request.job() {
+        Some(job) => lease.is_within(&job.scope),
+        None => slurm_scope(&request.env).is_none() || request.env.bytes(env::MASK).is_some(),
+    };
+    let mask = request.env.get(env::MASK);
+    let from_lease = |mask: &str| {
+        [env::INDICES, env::UUIDS]
+            .iter()
+            .filter_map(|name| request.env.get(name))
+            .any(|list| mask.split(',').all(|entry| list.split(',').any(|own| own == entry)))
+    };
+    (same_job && (request.job().is_none() || mask.is_none_or(|mask| from_lease(&mask)))).then_some(lease)
+}
+
+/// The reservation that set this environment, if nothing has replaced it since.
+pub fn reservation(env: &Env) -> Option<Restore> {
+    let lease = env.get(env::LEASE)?;
+    Restore::decode(&env.get(env::RESTORE)?).filter(|restore| restore.lease == lease)
+}
+
+/// Puts back what ended reservations replaced: their masks are no ceiling.
+pub fn forget_ended_reservations(env: &mut Env, leases: &[Lease]) {
+    while let Some(mut restore) =
+        reservation(env).filter(|restore| leases.iter().all(|lease| lease.id != restore.lease))
+    {
+        if env.get(env::MASK).is_none_or(|mask| mask != restore.mask) {
+            restore.before.retain(|(name, _)| name != env::MASK && name != env::ORDER);
+        }
+        // What is put back is shorter each time, so this ends.
+        env.apply(&vec![(env::RESTORE.into(), None)]);
+        env.apply(&restore.before);
+    }
+}

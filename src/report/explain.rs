@@ -1,0 +1,183 @@
+//! A plan, as text and as JSON.
+
+use serde_json::{Map, Value, json};
+
+use super::layout::{gpu_list, table, wrap};
+use super::{Viewer, notice, refusal};
+use crate::model::env::Variables;
+use crate::model::refusal::Verdict;
+use crate::model::request::Request;
+use crate::model::text::{join, printable};
+use crate::model::topology::{Link, Trial};
+use crate::model::units::show_size;
+use crate::plan::decide::{Choice, Plan};
+use crate::plan::environment::Outlook;
+use crate::plan::preference::Criterion;
+
+fn outcome(plan: &Plan) -> &'static str {
+    match &plan.outcome {
+        Ok(_) => "grant",
+        Err(cause) if cause.is_busy() => "wait",
+        Err(_) => "impossible",
+    }
+}
+
+fn summary(request: &Request, plan: &Plan) -> String {
+    match &plan.outcome {
+        Ok(choice) => notice::notice(request, &choice.grant, &choice.remarks),
+        Err(cause) => refusal::headline(cause, plan.verdicts.len()),
+    }
+}
+
+fn criterion(criterion: Criterion) -> &'static str {
+    match criterion {
+        Criterion::NoBrokenPair => "it has no broken pair",
+        Criterion::LikeModels => "its models are alike",
+        Criterion::WorstLink => "its worst link is better",
+        Criterion::TotalLinks => "its links are better in total",
+        Criterion::NoOutsider => "it has no outside process",
+        Criterion::Packing => "its room suits a sharing job better",
+        Criterion::NoDisplay => "it drives no display",
+        Criterion::Untouched => "it is untouched",
+        Criterion::LeavesGroups => "it leaves better groups for later jobs",
+        Criterion::LowestIndex => "the two are equal, and its indices are lower",
+    }
+}
+
+fn why(plan: &Plan, choice: &Choice) -> Option<String> {
+    let (other, deciding) = choice.runner_up.as_ref()?;
+    let other = gpu_list(other.iter().map(|&position| &plan.verdicts[position].label));
+    Some(format!("this choice beats the next best, {other}: {}", criterion(*deciding)))
+}
+
+fn link_text(link: Link) -> String {
+    let state = match link.trial {
+        _ if !link.p2p => "no peer access".into(),
+        Trial::Untested => "peer access untested".into(),
+        trial => trial.to_string(),
+    };
+    format!("{link}{}, {state}", if link.switched { " through NVSwitch" } else { "" })
+}
+
+/// Like links share a line.
+fn links(plan: &Plan, choice: &Choice) -> String {
+    let mut groups: Vec<(String, Vec<String>)> = Vec::new();
+    for &(a, b, link) in &choice.links {
+        let (kind, pair) =
+            (link_text(link), format!("{}+{}", plan.verdicts[a].label, plan.verdicts[b].label));
+        match groups.iter_mut().find(|(same, _)| *same == kind) {
+            Some((_, pairs)) => pairs.push(pair),
+            None => groups.push((kind, vec![pair])),
+        }
+    }
+    let line = |(kind, pairs): &(String, Vec<String>)| match (groups.len(), pairs.len()) {
+        (1, 2..) => format!("{kind}: every pair"),
+        _ => format!("{kind}: {}", pairs.join(" ")),
+    };
+    groups.iter().map(|group| paragraph("link", &line(group))).collect()
+}
+
+fn paragraph(label: &str, text: &str) -> String {
+    format!("{:9}{}\n", format!("{label}:"), wrap(text, 9))
+}
+
+fn verdicts(plan: &Plan, viewer: Viewer) -> String {
+    let row = |(position, verdict): (usize, &Verdict)| {
+        let ordinal = plan
+            .outcome
+            .as_ref()
+            .ok()
+            .and_then(|choice| choice.positions.iter().position(|&own| own == position));
+        let in_doubt = plan.outcome.as_ref().is_ok_and(|choice| choice.doubted.contains(&position));
+        let text = match ordinal {
+            Some(_) if in_doubt => "chosen; a real context is untested".into(),
+            Some(_) => "chosen".into(),
+            None => refusal::reason(verdict, viewer),
+        };
+        let free = verdict.memory.map_or("-".into(), |memory| show_size(memory.free));
+        vec![verdict.label.clone(), printable(&verdict.name), free, text]
+    };
+    let header = ["GPU", "MODEL", "FREE", "VERDICT"].map(String::from).into();
+    let rows: Vec<_> = [header].into_iter().chain(plan.verdicts.iter().enumerate().map(row)).collect();
+    if plan.verdicts.is_empty() { String::new() } else { table(&rows) }
+}
+
+/// Each GPU's verdict, the links, the reason for the choice, and what the command is given.
+pub fn details(request: &Request, plan: &Plan, variables: &Variables, viewer: Viewer) -> String {
+    let mut text = verdicts(plan, viewer);
+    if let Ok(choice) = &plan.outcome {
+        text += "\n";
+        text += &links(plan, choice);
+        text.extend(why(plan, choice).map(|why| paragraph("why", &why)));
+        text.extend(variables.iter().map(|(name, value)| format!("set:     {name}={}\n", printable(value))));
+        let command = Outlook::new(request, &choice.grant).command();
+        if !command.is_empty() {
+            text += &format!(
+                "run:     {}\n",
+                join(command.iter().map(|word| super::shell::shown(&word.to_string_lossy())), " ")
+            );
+        }
+    }
+    text
+}
+
+pub fn text(
+    request: &Request,
+    plan: &Plan,
+    variables: &Variables,
+    assumptions: Option<&str>,
+    viewer: Viewer,
+) -> String {
+    let mut text = format!("{}: {}\n", outcome(plan), summary(request, plan));
+    text.extend(assumptions.map(|assumptions| paragraph("note", assumptions)));
+    text.extend(plan.warnings.iter().map(|warning| paragraph("warning", &notice::warning(warning))));
+    let details = details(request, plan, variables, viewer);
+    if details.is_empty() { text } else { format!("{text}\n{}", details.trim_start_matches('\n')) }
+}
+
+pub fn json(
+    request: &Request,
+    plan: &Plan,
+    variables: &Variables,
+    assumptions: Option<&str>,
+    viewer: Viewer,
+) -> String {
+    let choice = plan.outcome.as_ref().ok();
+    let gpu = |verdict: &Verdict| {
+        json!({
+            "index": verdict.index,
+            "label": verdict.label,
+            "uuid": verdict.uuid,
+            "name": verdict.name,
+            "memory_free": verdict.memory.map(|memory| memory.free),
+            "usable": verdict.obstacle.is_none() && !matches!(plan.outcome, Err(crate::model::refusal::Cause::BadList { .. })),
+            "reason": refusal::reason(verdict, viewer),
+        })
+    };
+    let link = |&(a, b, link): &(usize, usize, Link)| {
+        json!({
+            "gpus": [plan.verdicts[a].index, plan.verdicts[b].index],
+            "link": link.to_string(),
+            "p2p": link.p2p,
+            "works": (link.trial != Trial::Untested).then_some(!link.trial.is_broken()),
+        })
+    };
+    let outlook = choice.map(|choice| Outlook::new(request, &choice.grant));
+    super::json(json!({
+        "outcome": outcome(plan),
+        "summary": summary(request, plan),
+        "devices": outlook.iter().flat_map(Outlook::gpus).map(|gpu| gpu.index).collect::<Vec<_>>(),
+        "env": variables.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect::<Map<_, _>>(),
+        "command": outlook.iter().flat_map(Outlook::command).map(|word| word.to_string_lossy().into()).collect::<Vec<Value>>(),
+        "gpus": plan.verdicts.iter().map(gpu).collect::<Vec<_>>(),
+        "links": choice.iter().flat_map(|choice| &choice.links).map(link).collect::<Vec<_>>(),
+        "why": choice.and_then(|choice| why(plan, choice)),
+        "warnings": plan.warnings.iter().map(notice::warning).collect::<Vec<_>>(),
+        "assumptions": assumptions,
+    }))
+}
+
+/// For a launch that could not even be planned.
+pub fn json_failure(message: &str) -> String {
+    super::json(json!({ "outcome": "impossible", "summary": message, "devices": [], "env": {}, "gpus": [] }))
+}

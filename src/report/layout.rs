@@ -1,0 +1,90 @@
+//! Columns, wrapping and colour.
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use crate::model::text::{counted, join};
+use crate::model::units::show_runs;
+
+pub const WIDTH: usize = 80;
+
+/// Cuts the text to at most `columns`.
+pub fn fit(text: &str, columns: usize) -> String {
+    if text.width() <= columns {
+        return text.into();
+    }
+    let mut used = 0;
+    let fits = |c: &char| {
+        used += c.width().unwrap_or(0);
+        used < columns
+    };
+    text.chars().take_while(fits).chain(['~']).collect()
+}
+
+/// Cuts or pads the text to exactly `columns`.
+pub fn cell(text: &str, columns: usize) -> String {
+    let text = fit(text, columns);
+    format!("{text}{}", " ".repeat(columns.saturating_sub(text.width())))
+}
+
+/// Rows in columns as wide as their widest cells.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let widest = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|text| text.width()).max().unwrap_or(0)
+    };
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().enumerate().map(|(column, text)| cell(text, widest(column)));
+        format!("{}\n", join(cells, "  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Wraps a paragraph that begins at column `indent`, and indents its later lines as far.
+pub fn wrap(text: &str, indent: usize) -> String {
+    let (mut wrapped, mut column) = (String::new(), indent);
+    for word in text.split(' ') {
+        if column > indent && column + 1 + word.width() > WIDTH {
+            wrapped.push('\n');
+            wrapped.push_str(&" ".repeat(indent));
+            column = indent;
+        } else if column > indent {
+            wrapped.push(' ');
+            column += 1;
+        }
+        wrapped.push_str(word);
+        column += word.width();
+    }
+    wrapped
+}
+
+/// "0-3,6" where the labels are ascending indices, and otherwise each in turn.
+pub fn label_list(labels: &[&str]) -> String {
+    let indices: Option<Vec<usize>> = labels.iter().map(|label| label.parse().ok()).collect();
+    indices
+        .filter(|indices| indices.is_sorted())
+        .map_or_else(|| labels.join(","), |indices| show_runs(&indices))
+}
+
+/// "GPU 3", "GPUs 0-3,6".
+pub fn gpu_list<'a>(labels: impl IntoIterator<Item = &'a String>) -> String {
+    let labels: Vec<&str> = labels.into_iter().map(String::as_str).collect();
+    match labels.len() {
+        0 => "no GPU".into(),
+        1 => format!("GPU {}", labels[0]),
+        _ => format!("GPUs {}", label_list(&labels)),
+    }
+}
+
+pub fn gpus(count: usize) -> String {
+    counted(count, "GPU")
+}
+
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+}
+
+pub fn paint(text: &str, colour: Colour, enabled: bool) -> String {
+    if enabled { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.into() }
+}

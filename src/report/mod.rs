@@ -1,0 +1,54 @@
+//! Values as text and JSON. Text from users and from other processes is escaped on its way in.
+#![forbid(unsafe_code)]
+
+pub mod checks;
+pub mod doctor;
+pub mod error;
+pub mod explain;
+pub mod layout;
+pub mod notice;
+pub mod refusal;
+pub mod shell;
+pub mod status;
+pub mod waiting;
+
+use serde_json::Value;
+
+use crate::model::lease::Lease;
+use crate::model::text::{is_unsafe, printable};
+use crate::model::units::{Timestamp, age, show_duration};
+
+/// What it takes to name other people's leases.
+#[derive(Clone, Copy)]
+pub struct Viewer {
+    pub now: Timestamp,
+    pub user_name: fn(u32) -> String,
+}
+
+impl Viewer {
+    pub fn user(self, uid: u32) -> String {
+        printable(&(self.user_name)(uid))
+    }
+
+    pub fn age(self, since: Timestamp) -> String {
+        show_duration(age(since, self.now))
+    }
+
+    /// "alice (python)".
+    pub fn holder(self, lease: &Lease) -> String {
+        format!("{} ({})", self.user(lease.uid), layout::fit(&printable(&lease.program), 40))
+    }
+}
+
+/// The start of a lease's id, which is enough for `release`.
+pub fn short_id(lease: &Lease) -> &str {
+    lease.id.get(..8).unwrap_or(&lease.id)
+}
+
+/// One object with the schema's number. JSON lets some control characters stand raw, and this does not.
+pub fn json(mut object: Value) -> String {
+    object["schema"] = 1.into();
+    let text = serde_json::to_string_pretty(&object).unwrap_or_default();
+    let escape = |c: char| if c != '\n' && is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    text.chars().map(escape).chain(["\n".into()]).collect()
+}

@@ -1,0 +1,100 @@
+//! The one line that a launch prints, and its warnings.
+
+use super::layout::{gpu_list, gpus};
+use super::refusal;
+use crate::model::grant::Grant;
+use crate::model::request::Request;
+use crate::model::text::{join, printable, quoted};
+use crate::model::units::{show_runs, show_size};
+use crate::model::warning::{Remark, Warning};
+
+/// "GPUs 4,5 (Tesla K80) as devices 0,1".
+pub fn notice(request: &Request, grant: &Grant, remarks: &[Remark]) -> String {
+    let mut models: Vec<String> = Vec::new();
+    for name in grant.gpus.iter().map(|gpu| printable(&gpu.name)) {
+        models.extend((!models.contains(&name)).then_some(name));
+    }
+    let which = format!("{} ({})", gpu_list(grant.gpus.iter().map(|gpu| &gpu.label)), models.join(", "));
+    let base = request.options.ordinal_base;
+    let devices = |count: usize| {
+        format!(
+            "as device{} {}",
+            if count == 1 { "" } else { "s" },
+            show_runs(&(base..base + count).collect::<Vec<_>>())
+        )
+    };
+    let (deal, each) = (grant.deal, grant.gpus.len() / grant.deal.seats);
+    let mut line = match request.rank() {
+        _ if grant.gpus.is_empty() => "no GPU is visible to the command".into(),
+        None => format!("{which} {}", devices(each)),
+        Some(task) => {
+            let sharing = match deal.crowd() {
+                1 => String::new(),
+                crowd if deal.is_even() => format!(", shared by {crowd} ranks each"),
+                crowd => format!(", shared by up to {crowd} ranks each"),
+            };
+            let sight = match deal.job_view {
+                true => format!("them all {} (--view job)", devices(grant.gpus.len())),
+                false => format!("only its own {} (--view own)", devices(each)),
+            };
+            format!("{} ranks of {} on {which}{sharing}; each sees {sight}", deal.ranks, task.launcher.name)
+        }
+    };
+    if let Some(budget) =
+        grant.gpus.iter().filter_map(|gpu| gpu.budget).min().filter(|_| request.options.share)
+    {
+        line += &format!(", with a budget of {} including the context", show_size(budget));
+    }
+    if let Some(machine) = request.options.machine.as_ref().filter(|_| !grant.gpus.is_empty()) {
+        line += &format!(" [simulated: {}]", printable(&machine.to_string_lossy()));
+    }
+    line + &join(remarks.iter().map(|remark| format!("; {}", self::remark(remark))), "")
+}
+
+fn remark(remark: &Remark) -> String {
+    match remark {
+        Remark::PeerLimit { usable, limit } => {
+            format!(
+                "{usable} are usable, but a GPU has only 8 peer slots, so a peer group holds at most {limit} (max_peer_group)"
+            )
+        }
+        Remark::Limit { key, limit } => format!("the policy's {key} is {limit}"),
+        Remark::Launcher { spelling } => {
+            format!("all its ranks will see this one GPU; for one each, write: {spelling}")
+        }
+        Remark::SchedulerGaveMore { granted } => {
+            format!("the scheduler granted {}, and -n all takes them", gpus(*granted))
+        }
+    }
+}
+
+pub fn warning(warning: &Warning) -> String {
+    match warning {
+        Warning::MaskMisread { mask, meant, driver } => format!(
+            "read CUDA_VISIBLE_DEVICES={} as {}, where the driver alone would show {}; write {}",
+            quoted(mask),
+            gpu_list(meant),
+            gpu_list(driver),
+            meant.join(",")
+        ),
+        Warning::MaskNamesMissing { mask, missing } => {
+            format!("CUDA_VISIBLE_DEVICES={} names {}, which this machine lacks; using the rest", quoted(mask), gpu_list(missing))
+        }
+        Warning::Lost { index, code } => format!("GPU {index} does not answer (NVML error {code}), and NCCL fails while any GPU is lost; see gpuwrap doctor"),
+        Warning::UnsafeIndices => "CUDA may number the GPUs differently here (MIG, MPS or a lost GPU); leave out --ids index".into(),
+        Warning::InstanceHasNoIndex => "a MIG instance has no index, so the mask holds UUIDs despite --ids index".into(),
+        Warning::Broken(pair) => {
+            format!("{}. No better set is free, so NCCL_P2P_DISABLE=1 is set; --peers p2p would not accept this", refusal::broken_pair(pair))
+        }
+        Warning::Skipped { label, failure } => format!("passed over GPU {label}: {}", refusal::context_failure(*failure)),
+        Warning::GrantInUse { label } => format!("GPU {label} was granted to this job, but something else is using it; see gpuwrap status"),
+        Warning::Uneven { ranks, gpus } => refusal::uneven(*ranks, *gpus),
+        Warning::DropsMask { program, advice } => format!("{program} {advice}"),
+        Warning::NoNearCpus => "--bind-cpus changed nothing: none of this process's CPUs is known to be near its GPU; turn off the launcher's own binding".into(),
+        Warning::PrivateDirectory => {
+            "the lease directory is private to this container or service, so launches outside it do not see these leases; \
+             mount the host's /var/tmp/gpuwrap, or run gpuwrap outside"
+                .into()
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Why a request is not granted: the cause, each GPU's reason, and what would change the answer.
+
+use std::time::Duration;
+
+use super::layout::{gpu_list, gpus};
+use super::{Viewer, short_id};
+use crate::model::machine::Fault;
+use crate::model::options::Peers;
+use crate::model::refusal::{
+    BrokenPair, CUDA_OUT_OF_MEMORY, Cause, ContextFailure, Obstacle, Refusal, Source, Verdict,
+};
+use crate::model::text::{join, printable, quoted};
+use crate::model::units::{show_duration, show_size};
+
+const MOST_PAIRS_SHOWN: usize = 4;
+
+pub fn text(refusal: &Refusal, waited: Option<Duration>, viewer: Viewer) -> String {
+    let Refusal { cause, verdicts } = refusal;
+    let patience = match waited {
+        Some(waited) if !waited.is_zero() => format!("; gave up after {} (--timeout)", show_duration(waited)),
+        Some(_) => "; without --no-wait gpuwrap would wait".into(),
+        None => String::new(),
+    };
+    // A list that could not be read has no verdicts, so it shows what exists.
+    let describe = |verdict: &Verdict| match cause {
+        Cause::BadList { .. } if !verdict.uuid.is_empty() => {
+            format!("{}, {}", printable(&verdict.name), verdict.uuid)
+        }
+        _ => reason(verdict, viewer),
+    };
+    let mut groups: Vec<(String, Vec<&String>)> = Vec::new();
+    for verdict in verdicts {
+        let reason = describe(verdict);
+        match groups.iter_mut().find(|(same, _)| *same == reason) {
+            Some((_, labels)) => labels.push(&verdict.label),
+            None => groups.push((reason, vec![&verdict.label])),
+        }
+    }
+    let lines: String =
+        groups.into_iter().map(|(reason, labels)| format!("\n  {}: {reason}", gpu_list(labels))).collect();
+    format!("{}{patience}{lines}", headline(cause, verdicts.len()))
+}
+
+pub fn headline(cause: &Cause, present: usize) -> String {
+    let free = |count: usize| match count {
+        0 => "none is free".into(),
+        1 => "only 1 is free".to_string(),
+        _ => format!("only {count} are free"),
+    };
+    match cause {
+        Cause::NoGpuAllowed { mask } => format!(
+            "no GPU is allowed: the inherited CUDA_VISIBLE_DEVICES is {}; ask the scheduler for GPUs or unset it, or give -n 0",
+            quoted(mask)
+        ),
+        Cause::Unallocated => "no GPU is allowed: this Slurm job was granted none here; ask with --gres=gpu:N and start through srun \
+                               (where Slurm does not manage the GPUs, set slurm_unallocated = \"allow\" in the policy)"
+            .into(),
+        Cause::UnknownAllocation => {
+            "Slurm granted GPUs but does not say which, since CUDA_VISIBLE_DEVICES is unset; ask with --gres=gpu:N, without --gpu-bind=none".into()
+        }
+        Cause::BadList { source, value, problem } => format!("{} is {}: {problem}. This machine has:", name(*source), quoted(value)),
+        Cause::TooFew { .. } if present == 0 => "the driver shows no GPU; see whether nvidia-smi does, and that the job or container was given one".into(),
+        Cause::TooFew { need, have: 0 } => format!("this launch needs {}, and none here could ever serve it", gpus(*need)),
+        Cause::TooFew { need, have } => format!("this launch needs {}, and only {have} here could ever serve it; ask for fewer with -n", gpus(*need)),
+        Cause::OverLimit { key, limit, need } => format!("this launch needs {}, and the policy's {key} is {limit}; ask for fewer with -n", gpus(*need)),
+        Cause::PeerLimit { need, limit, job_view } => format!(
+            "one process would see {}, and no such set here stays within a peer group of {limit} (max_peer_group): a GPU has only 8 peer slots. {}",
+            gpus(*need),
+            if *job_view { "Give --view own, or --peers off".into() } else { format!("Give -n {limit}, or --peers off if the program never enables peer access") }
+        ),
+        Cause::NoPeerSet { need, peers, broken } => format!(
+            "no {} here {} (--peers {peers}); ask for fewer, or give --peers prefer{}",
+            gpus(*need),
+            if *peers == Peers::Nvlink { "are all joined by working NVLink" } else { "all have working peer access" },
+            join(broken.iter().take(MOST_PAIRS_SHOWN).map(|pair| format!("\n  {}", broken_pair(pair))), "")
+        ),
+        Cause::DuplicateGpu { ranks, gpus: count } => format!(
+            "torchrun started {ranks} processes here for {}, and NCCL would fail with \"Duplicate GPU detected\"; give torchrun \
+             --nproc-per-node {count}, or share with --ranks-per-gpu {} if the program does not use NCCL",
+            gpus(*count),
+            ranks.div_ceil(*count)
+        ),
+        Cause::Uneven { ranks, gpus: count } => format!("{} (--uneven refuse)", uneven(*ranks, *count)),
+        Cause::Busy { need, free: count } => format!("this launch needs {}, and {}", gpus(*need), free(*count)),
+        Cause::NoFreePeerSet { need } => format!("no {} that are free now make a peer group as --peers requires", gpus(*need)),
+        Cause::AtUserLimit { held, limit } => format!("you hold {}, and this launch would pass the policy's max_gpus_per_user of {limit}", gpus(*held)),
+        Cause::GrantTaken { need, free: count } => format!(
+            "this launch needs {} of those the scheduler granted, and {}: other processes fill the rest. Tell the administrator, or submit again",
+            gpus(*need),
+            free(*count)
+        ),
+    }
+}
+
+pub fn uneven(ranks: usize, count: usize) -> String {
+    format!(
+        "{ranks} ranks do not divide evenly over {}; start a multiple of that, or choose the ratio with --ranks-per-gpu",
+        gpus(count)
+    )
+}
+
+pub fn broken_pair(BrokenPair(a, b, trial): &BrokenPair) -> String {
+    format!("GPUs {a} and {b}: {trial}")
+}
+
+fn name(source: Source) -> String {
+    match source {
+        Source::Mask => "the inherited CUDA_VISIBLE_DEVICES".into(),
+        Source::Devices => "--devices".into(),
+        Source::Exclude => "--exclude".into(),
+        Source::Policy(key) => format!("the policy's {key}"),
+        Source::Remap => "the command's own flag (--remap)".into(),
+        Source::Scheduler => "the scheduler's grant".into(),
+        Source::ParentLease => "the lease that this launch runs in (GPUWRAP_LEASE)".into(),
+    }
+}
+
+pub fn context_failure(failure: ContextFailure) -> String {
+    match failure {
+        ContextFailure::Code(CUDA_OUT_OF_MEMORY) => "a real context did not fit (CUDA error 2)".into(),
+        ContextFailure::Code(code) => format!("a real context failed (CUDA error {code})"),
+        ContextFailure::Cramped(free) => format!("a real context left {}, less than --mem", show_size(free)),
+        ContextFailure::Hung => "a real context took longer than probe_timeout".into(),
+        ContextFailure::Crashed => "a real context crashed the driver".into(),
+    }
+}
+
+pub fn fault(fault: Fault) -> String {
+    match fault {
+        Fault::Lost(code) => format!("does not answer (NVML error {code}); see gpuwrap doctor"),
+        Fault::Forbidden => "closed to this process by its cgroup or container".into(),
+        Fault::NeedsReset => "waits for a reset (nvidia-smi -r)".into(),
+        Fault::Partitioned => "MIG is on, so its instances are the devices".into(),
+    }
+}
+
+/// Why the GPU is usable or not.
+pub fn reason(verdict: &Verdict, viewer: Viewer) -> String {
+    let Some(obstacle) = &verdict.obstacle else {
+        let notes = [(verdict.touched, ", with a context on it"), (verdict.display, ", drives a display")];
+        return format!(
+            "usable{}",
+            join(notes.iter().filter(|(applies, _)| *applies).map(|(_, note)| note), "")
+        );
+    };
+    match obstacle {
+        Obstacle::Fault(own) => fault(*own),
+        Obstacle::Prohibited => "its compute mode is prohibited (nvidia-smi -c)".into(),
+        Obstacle::NotIn(source) => format!("not in {}", name(*source)),
+        Obstacle::ExcludedBy(source) => format!("ruled out by {}", name(*source)),
+        Obstacle::OtherModel => format!("{} does not match --model", printable(&verdict.name)),
+        Obstacle::TooSmall { capacity, need } => {
+            format!(
+                "can give {} at most, and needs {} (--mem and context_reserve)",
+                show_size(*capacity),
+                show_size(*need)
+            )
+        }
+        Obstacle::OneSeat => "in exclusive-process mode, so ranks cannot share it (--ranks-per-gpu)".into(),
+        Obstacle::LoneInstance => "a MIG instance, of which a process can use only one (-n, --view)".into(),
+        Obstacle::Context(failure) => context_failure(*failure),
+        Obstacle::Leased(lease) if lease.unreadable => {
+            format!(
+                "may be held by a live lease whose record is unreadable (gpuwrap release {})",
+                short_id(lease)
+            )
+        }
+        Obstacle::Leased(lease) => {
+            format!("held by {} for {}", viewer.holder(lease), viewer.age(lease.since))
+        }
+        Obstacle::Kept => "kept for an earlier job in the queue (max_hold)".into(),
+        Obstacle::Settling => "a job has just ended, and its memory is not back yet".into(),
+        Obstacle::ExclusiveInUse => "in exclusive-process mode, and an outside process has it".into(),
+        Obstacle::InUse { memory, idle } => {
+            format!(
+                "{} used outside gpuwrap (over idle_memory, {}; --share takes the rest)",
+                show_size(*memory),
+                show_size(*idle)
+            )
+        }
+        Obstacle::Working { utilization } => {
+            format!("{utilization}% busy with a process outside gpuwrap (--share runs beside it)")
+        }
+        Obstacle::NoRoom { room, need, budgets } => format!(
+            "{} {}, and needs {} (--mem and context_reserve)",
+            show_size(*room),
+            if *budgets { "left after others' budgets" } else { "free" },
+            show_size(*need)
+        ),
+    }
+}

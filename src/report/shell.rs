@@ -1,0 +1,59 @@
+//! Variables in the syntax of shells, of JSON and of Slurm's TaskProlog.
+
+use serde_json::{Map, json};
+
+use crate::model::env::{Changes, Variables};
+use crate::model::options::Format;
+use crate::model::text::printable;
+
+fn quote(value: &str, format: Format) -> String {
+    let inner = match format {
+        Format::Fish => value.replace('\\', r"\\").replace('\'', r"\'"),
+        Format::Csh => value.replace('\'', r"'\''").replace('!', r"\!").replace('\n', "\\\n"),
+        Format::Sh | Format::Json => value.replace('\'', r"'\''"),
+    };
+    format!("'{inner}'")
+}
+
+/// An argument as a person would type it.
+pub fn shown(word: &str) -> String {
+    let is_plain = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_=+.,:/@%".contains(c));
+    if is_plain { word.into() } else { printable(&quote(word, Format::Sh)) }
+}
+
+/// Each command ends with a semicolon, since some shells join the lines.
+pub fn script(changes: &Changes, lease: Option<&str>, format: Format) -> String {
+    let command = |(name, value): &(String, Option<String>)| match (
+        format,
+        value.as_ref().map(|value| quote(value, format)),
+    ) {
+        (Format::Fish, Some(value)) => format!("set -gx {name} {value};\n"),
+        (Format::Fish, None) => format!("set -e -g {name}; true;\n"),
+        (Format::Csh, Some(value)) => format!("setenv {name} {value};\n"),
+        (Format::Csh, None) => format!("unsetenv {name};\n"),
+        (_, Some(value)) => format!("export {name}={value};\n"),
+        (_, None) => format!("unset {name};\n"),
+    };
+    if format != Format::Json {
+        return changes.iter().map(command).collect();
+    }
+    let set: Map<_, _> =
+        changes.iter().filter_map(|(name, value)| Some((name.clone(), value.as_deref()?.into()))).collect();
+    let unset: Vec<&String> =
+        changes.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name).collect();
+    super::json(json!({ "lease": lease, "env": set, "unset": unset }))
+}
+
+/// `eval` of nothing succeeds, so a refusal must be a command that fails.
+pub fn failure(status: u8, message: &str, format: Format) -> String {
+    match format {
+        Format::Json => super::json(json!({ "error": message, "status": status })),
+        _ => format!("/bin/sh -c 'exit {status}';\n"),
+    }
+}
+
+/// Slurm takes a value literally, to the end of the line.
+pub fn task_prolog(variables: &Variables) -> String {
+    let one_line = variables.iter().filter(|(_, value)| !value.contains(['\n', '\r']));
+    one_line.map(|(name, value)| format!("export {name}={value}\n")).collect()
+}

@@ -1,0 +1,57 @@
+//! What a waiter says of its wait.
+
+use super::Viewer;
+use super::layout::{gpus, label_list};
+use crate::model::refusal::{Cause, Obstacle};
+
+/// Why a launch waits, coarsely enough that a log gets a line only when it changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Leases,
+    Outsiders,
+    Peers,
+    UserLimit,
+}
+
+/// `obstacles` holds each wanted GPU's label, and what keeps the waiter off it.
+pub fn reason(cause: &Cause, obstacles: &[(String, Obstacle)]) -> Reason {
+    match cause {
+        Cause::AtUserLimit { .. } => Reason::UserLimit,
+        Cause::NoFreePeerSet { .. } => Reason::Peers,
+        _ if obstacles.iter().any(|(_, obstacle)| obstacle.is_outside()) => Reason::Outsiders,
+        _ => Reason::Leases,
+    }
+}
+
+/// "for 2 GPUs, place 3; in the way: alice (python) on 0,1".
+pub fn text(
+    reason: Reason,
+    count: usize,
+    place: usize,
+    obstacles: &[(String, Obstacle)],
+    viewer: Viewer,
+) -> String {
+    let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
+    for (label, obstacle) in obstacles {
+        let who = match obstacle {
+            Obstacle::Leased(lease) => viewer.holder(lease),
+            Obstacle::Kept => "earlier waiters".into(),
+            Obstacle::Settling => "a job that is ending".into(),
+            Obstacle::NoRoom { budgets: true, .. } => "sharing jobs".into(),
+            _ => "outside processes".into(),
+        };
+        match groups.iter_mut().find(|(same, _)| *same == who) {
+            Some((_, labels)) => labels.push(label),
+            None => groups.push((who, vec![label])),
+        }
+    }
+    let mut parts: Vec<String> =
+        groups.iter().map(|(who, labels)| format!("{who} on {}", label_list(labels))).collect();
+    if reason == Reason::UserLimit {
+        parts = vec!["your own jobs (max_gpus_per_user)".into()];
+    }
+    let kind = if reason == Reason::Peers { " that are peers" } else { "" };
+    let in_the_way =
+        if parts.is_empty() { String::new() } else { format!("; in the way: {}", parts.join(", ")) };
+    format!("for {}{kind}, place {place}{in_the_way}", gpus(count))
+}
