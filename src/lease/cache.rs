@@ -1,0 +1,70 @@
+//! Each user's memory of the topology and of pair trials, good for one boot and driver version.
+//! A cache that cannot be read or written is no error.
+
+use serde::{Deserialize, Serialize};
+
+use super::directory::Directory;
+use super::name::Name;
+use crate::model::machine::Machine;
+use crate::model::text::{join, stable_hash};
+use crate::model::topology::{Topology, Trial};
+
+/// Cgroups show a user's jobs different sets of GPUs, and each set has an entry.
+const MAX_ENTRIES: usize = 16;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Cache {
+    /// Damage that still parses must not turn into a wrong topology.
+    checksum: u64,
+    /// A key, and the topology as JSON, which is parsed only if it is wanted.
+    entries: Vec<(u64, String)>,
+}
+
+fn checksum(entries: &[(u64, String)]) -> u64 {
+    entries.iter().fold(0, |sum, (key, text)| sum ^ key.rotate_left(1) ^ stable_hash(text))
+}
+
+impl Directory {
+    fn cache_name(&self) -> Name {
+        Name::Cache { uid: self.uid.into(), host: self.host }
+    }
+
+    fn cache_key(&self, machine: &Machine) -> u64 {
+        stable_hash(format!(
+            "{} {} {}",
+            self.boot,
+            machine.driver,
+            join(machine.gpus.iter().map(|gpu| &gpu.uuid), ",")
+        ))
+    }
+
+    fn cache_entries(&self) -> Vec<(u64, String)> {
+        let cache =
+            self.read_own(self.cache_name()).and_then(|bytes| serde_json::from_slice::<Cache>(&bytes).ok());
+        cache.filter(|cache| cache.checksum == checksum(&cache.entries)).unwrap_or_default().entries
+    }
+
+    pub fn cached_topology(&self, machine: &Machine) -> Option<Topology> {
+        let key = self.cache_key(machine);
+        let (_, text) = self.cache_entries().into_iter().find(|(own, _)| *own == key)?;
+        serde_json::from_str(&text).ok()
+    }
+
+    /// Keeps the trials that other launches have cached meanwhile.
+    pub fn cache_topology(&self, machine: &Machine, topology: &Topology) {
+        let earlier = self.cached_topology(machine).unwrap_or_default();
+        let merged = Topology::from_fn(machine.gpus.len(), |a, b| {
+            let mut link = topology.link(a, b);
+            if matches!(link.trial, Trial::Untested | Trial::NoSlot) {
+                link.trial = earlier.link(a, b).trial;
+            }
+            link
+        });
+        let (key, mut entries) = (self.cache_key(machine), self.cache_entries());
+        entries.retain(|(own, _)| *own != key);
+        entries.insert(0, (key, serde_json::to_string(&merged).unwrap_or_default()));
+        entries.truncate(MAX_ENTRIES);
+        let bytes = serde_json::to_vec(&Cache { checksum: checksum(&entries), entries }).unwrap_or_default();
+        let _ = self.draft_file(&bytes).and_then(|draft| draft.publish(self.cache_name()));
+    }
+}

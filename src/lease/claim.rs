@@ -1,0 +1,85 @@
+//! Taking a lease: publish a complete, locked record, then read the directory again.
+//!
+//! Of two launches that publish at once, at least one finds the other on its second reading and
+//! withdraws. So no GPU is granted twice, wherever either is stopped or killed.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use super::directory::Directory;
+use super::ledger::{Ledger, View};
+use super::name::{Name, Origin};
+use crate::error::Result;
+use crate::model::lease::{self, Lease};
+use crate::sys::{self, Lock};
+
+/// A published lease. Dropping it withdraws it.
+pub struct Claim {
+    pub lease: Lease,
+    pub(super) origin: Origin,
+    directory: Rc<Directory>,
+    stands: bool,
+    lock: OwnedFd,
+}
+
+impl Directory {
+    /// Fills in the record's format, id and time.
+    pub fn publish(self: &Rc<Self>, lease: Lease) -> Result<Claim> {
+        let origin = self.new_origin(lease.process);
+        let lease = Lease { format: lease::FORMAT, id: origin.lease_id(), since: sys::now(), ..lease };
+        let draft = self.draft_file(&serde_json::to_vec(&lease).unwrap_or_default())?;
+        // Read-only, so that a job that writes to a stray descriptor cannot tear the record.
+        let lock = self
+            .open_any(draft.name, OFlag::O_RDONLY)
+            .and_then(|(file, _)| sys::flock(&file, Lock::TryExclusive).map(|()| file));
+        let lock = lock.map_err(|errno| self.error("lock a file in", errno))?;
+        draft.publish(Name::Lease(origin))?;
+        Ok(Claim { lease, origin, directory: self.clone(), stands: false, lock })
+    }
+}
+
+impl Ledger {
+    /// `fits` is shown every other live lease. `None` means that another launch was in the way.
+    pub fn claim(&mut self, lease: Lease, fits: impl FnOnce(&View) -> bool) -> Result<Option<(Claim, View)>> {
+        let claim = self.directory.publish(lease)?;
+        let mut view = self.read()?;
+        let Some(own) = view.holds.iter().position(|&(origin, _)| origin == claim.origin) else {
+            return Ok(None);
+        };
+        view.leases.remove(own);
+        view.holds.remove(own);
+        if !fits(&view) {
+            return Ok(None);
+        }
+        self.directory.touch(Name::Turn { uid: claim.lease.uid.into() });
+        Ok(Some((claim, view)))
+    }
+}
+
+impl Claim {
+    /// The lock, on the one descriptor that the command inherits.
+    pub fn inheritable_lock(&self) -> Result<OwnedFd> {
+        // With no number left above the floor, the cause is the descriptor limit.
+        sys::inheritable_copy(&self.lock).map_err(|_| self.directory.error("keep a lock in", Errno::EMFILE))
+    }
+
+    pub fn namespace(&self) -> Option<u64> {
+        self.directory.location.namespace
+    }
+
+    /// Lets go of the lock, and leaves the lease to whatever else keeps it alive.
+    pub fn leave_standing(mut self) {
+        self.stands = true;
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if !self.stands {
+            self.directory.discard(Name::Lease(self.origin));
+        }
+    }
+}

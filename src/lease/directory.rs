@@ -1,0 +1,327 @@
+//! The directory itself, and the few things that are done to files in it.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat, renameat};
+use nix::sys::stat::{FileStat, Mode, UtimensatFlags, fchmod, fstat, fstatat, mkdirat, utimensat};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{UnlinkatFlags, geteuid, linkat, mkfifoat, unlinkat};
+
+use super::name::{Name, Origin};
+use super::process::Processes;
+use crate::error::{Error, Result};
+use crate::model::lease::ProcessId;
+use crate::model::text::stable_hash;
+use crate::model::units::Timestamp;
+use crate::sys::{self, Lock};
+
+pub const DEFAULT_PATH: &str = "/var/tmp/gpuwrap";
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The mutex only makes collisions rare, so nobody waits long for one who is stopped inside it.
+const MUTEX_PATIENCE: Duration = Duration::from_millis(5);
+
+/// systemd-tmpfiles spares a file that has the sticky bit.
+const READABLE: Mode = Mode::from_bits_retain(0o1644);
+const WRITABLE: Mode = Mode::from_bits_retain(0o1666);
+/// Not sticky, so that anyone can remove a dead record.
+const OPEN_TO_ALL: Mode = Mode::from_bits_retain(0o777);
+
+/// A planted FIFO must not block, nor a planted link lead elsewhere.
+const WARILY: OFlag =
+    OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_CLOEXEC).union(OFlag::O_NOCTTY);
+
+#[derive(Clone, Debug)]
+pub struct Location {
+    pub path: PathBuf,
+    /// A described machine keeps its leases in a subdirectory of its own.
+    pub namespace: Option<u64>,
+}
+
+pub struct Directory {
+    fd: OwnedFd,
+    pub location: Location,
+    /// This process made it.
+    pub is_new: bool,
+    pub uid: u32,
+    pub processes: Processes,
+    pub(super) boot: u64,
+    pub(super) host: u64,
+    names_made: Cell<u64>,
+}
+
+/// A regular file of the directory.
+pub(super) struct Opened {
+    pub file: File,
+    pub owner: u32,
+    size: u64,
+}
+
+impl Opened {
+    /// Empty if it is too large to be ours.
+    pub fn contents(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        if self.size <= MAX_FILE_BYTES {
+            bytes.reserve(self.size as usize + 1);
+            let _ = (&self.file).take(MAX_FILE_BYTES).read_to_end(&mut bytes);
+        }
+        bytes
+    }
+}
+
+pub struct Mutex(std::rc::Rc<Directory>);
+
+impl Drop for Mutex {
+    fn drop(&mut self) {
+        let _ = sys::flock(&self.0.fd, Lock::Release);
+    }
+}
+
+pub(super) fn modified(stat: &FileStat) -> Timestamp {
+    (stat.st_mtime.max(0) as u64).saturating_mul(1_000_000).saturating_add(stat.st_mtime_nsec as u64 / 1000)
+}
+
+pub(super) fn since(then: Timestamp) -> Duration {
+    // A time far ahead is as stale as one far back.
+    Duration::from_micros(sys::now().abs_diff(then))
+}
+
+fn make_file(directory: impl AsFd, name: &str, mode: Mode) -> nix::Result<File> {
+    let file = openat(directory, name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | WARILY, mode)?;
+    // The umask has had its way with the mode.
+    fchmod(&file, mode)?;
+    Ok(file.into())
+}
+
+/// Opens a directory, making it if need be; says whether it did. It is made under another name,
+/// since one caught between mkdir and chmod would lock other users out for good.
+fn open_or_make(parent: impl AsFd, path: &Path, follow: bool) -> nix::Result<(OwnedFd, bool)> {
+    let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+    let open = |path: &Path, follow| {
+        openat(&parent, path, if follow { flags } else { flags | OFlag::O_NOFOLLOW }, Mode::empty())
+    };
+    match open(path, follow) {
+        Err(Errno::ENOENT) => {}
+        found => return Ok((found?, false)),
+    }
+    let draft = path.with_file_name(format!(".gpuwrap.{}.{}", std::process::id(), sys::now()));
+    mkdirat(&parent, &draft, Mode::S_IRWXU)?;
+    let made = open(&draft, false)?;
+    let marker = Name::Marker.to_string();
+    // With the marker inside, the rename cannot replace another's new directory.
+    let placed = fchmod(&made, OPEN_TO_ALL)
+        .and_then(|()| make_file(&made, &marker, READABLE))
+        .and_then(|_| renameat(&parent, &draft, &parent, path));
+    let Err(errno) = placed else { return Ok((made, true)) };
+    let _ = unlinkat(&made, marker.as_str(), UnlinkatFlags::NoRemoveDir);
+    let _ = unlinkat(&parent, &draft, UnlinkatFlags::RemoveDir);
+    Ok((open(path, follow).map_err(|_| errno)?, false))
+}
+
+impl Directory {
+    pub fn open(location: Location) -> Result<Self> {
+        let fail =
+            |action, cause: io::Error| Error::LeaseDirectory { action, path: location.path.clone(), cause };
+        // Anyone can plant a link under the default name. A path that was configured may be one.
+        let follow = location.path != Path::new(DEFAULT_PATH);
+        let opened = open_or_make(AT_FDCWD, &location.path, follow).or_else(|errno| {
+            let parent = location.path.parent().filter(|_| errno == Errno::ENOENT).ok_or(errno)?;
+            std::fs::create_dir_all(parent)?;
+            Ok(open_or_make(AT_FDCWD, &location.path, follow)?)
+        });
+        let (mut fd, is_new) = opened.map_err(|cause| fail("open", cause))?;
+        if let Some(namespace) = location.namespace {
+            let name = format!("machine-{namespace:016x}");
+            fd = open_or_make(&fd, name.as_ref(), false).map_err(|errno| fail("write in", errno.into()))?.0;
+        }
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(|cause| Error::File {
+            kind: "the kernel's file",
+            path: "/proc/sys/kernel/random/boot_id".into(),
+            problem: format!("{cause}; leases need /proc to be mounted"),
+        })?;
+        Ok(Self {
+            fd,
+            is_new,
+            uid: geteuid().as_raw(),
+            processes: Processes::new(),
+            boot: stable_hash(boot) >> 16,
+            host: stable_hash(sys::host_name()) >> 32,
+            names_made: Cell::new(0),
+            location,
+        })
+    }
+
+    pub(super) fn error(&self, action: &'static str, cause: impl Into<io::Error>) -> Error {
+        Error::LeaseDirectory { action, path: self.location.path.clone(), cause: cause.into() }
+    }
+
+    pub(super) fn new_origin(&self, process: ProcessId) -> Origin {
+        self.names_made.set(self.names_made.get() + 1);
+        let seed = format!("{:?} {} {}", self.processes.me, sys::now(), self.names_made.get());
+        let hash = stable_hash(seed);
+        let id = (hash ^ hash << 23).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 16;
+        Origin {
+            id,
+            boot: self.boot,
+            host: self.host,
+            pid_ns: process.pid_ns,
+            pid: process.pid.into(),
+            start: process.start,
+        }
+    }
+
+    pub(super) fn list(&self) -> Result<Vec<Name>> {
+        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let mut listing =
+            Dir::openat(&self.fd, ".", flags, Mode::empty()).map_err(|errno| self.error("list", errno))?;
+        let mut names = Vec::new();
+        for entry in listing.iter() {
+            let entry = entry.map_err(|errno| self.error("list", errno))?;
+            names.extend(entry.file_name().to_str().ok().and_then(Name::parse));
+        }
+        Ok(names)
+    }
+
+    pub(super) fn own_stat(&self) -> Option<FileStat> {
+        fstat(&self.fd).ok()
+    }
+
+    /// Changes whenever a file comes or goes.
+    pub fn last_change(&self) -> Timestamp {
+        self.own_stat().map_or(0, |stat| modified(&stat))
+    }
+
+    /// Whether every user may take leases here.
+    pub fn is_open_to_all(&self) -> bool {
+        self.own_stat().is_some_and(|stat| stat.st_mode & 0o007 == 0o007)
+    }
+
+    pub(super) fn stat(&self, name: Name) -> Option<FileStat> {
+        fstatat(&self.fd, name.to_string().as_str(), AtFlags::AT_SYMLINK_NOFOLLOW).ok()
+    }
+
+    pub(super) fn age(&self, name: Name) -> Option<Duration> {
+        self.stat(name).map(|stat| since(modified(&stat)))
+    }
+
+    pub(super) fn open_any(&self, name: Name, access: OFlag) -> nix::Result<(OwnedFd, FileStat)> {
+        let fd = openat(&self.fd, name.to_string().as_str(), access | WARILY, Mode::empty())?;
+        let stat = fstat(&fd)?;
+        Ok((fd, stat))
+    }
+
+    /// `None` if it is gone or is no regular file.
+    pub(super) fn open_file(&self, name: Name) -> nix::Result<Option<Opened>> {
+        match self.open_any(name, OFlag::O_RDONLY) {
+            Ok((fd, stat)) if stat.st_mode & libc::S_IFMT == libc::S_IFREG => {
+                Ok(Some(Opened { file: fd.into(), owner: stat.st_uid, size: stat.st_size as u64 }))
+            }
+            Ok(_) | Err(Errno::ENOENT | Errno::ELOOP | Errno::ENXIO) => Ok(None),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// The contents of a file of this user's own.
+    pub(super) fn read_own(&self, name: Name) -> Option<Vec<u8>> {
+        self.open_file(name).ok()?.filter(|opened| opened.owner == self.uid).map(|opened| opened.contents())
+    }
+
+    pub(super) fn remove(&self, name: Name) -> nix::Result<()> {
+        unlinkat(&self.fd, name.to_string().as_str(), UnlinkatFlags::NoRemoveDir)
+    }
+
+    pub(super) fn discard(&self, name: Name) {
+        let _ = self.remove(name);
+    }
+
+    /// Sets a stamp's time to now.
+    pub(super) fn touch(&self, name: Name) {
+        let (name, now) = (name.to_string(), TimeSpec::UTIME_NOW);
+        if utimensat(&self.fd, name.as_str(), &now, &now, UtimensatFlags::NoFollowSymlink)
+            == Err(Errno::ENOENT)
+        {
+            let _ = make_file(&self.fd, &name, WRITABLE);
+        }
+    }
+
+    pub(super) fn draft_file(&self, contents: &[u8]) -> Result<Draft<'_>> {
+        let draft = self.draft();
+        let written = make_file(&self.fd, &draft.name.to_string(), READABLE)
+            .map_err(io::Error::from)
+            .and_then(|mut file| file.write_all(contents));
+        written.map_err(|cause| self.error("write in", cause))?;
+        Ok(draft)
+    }
+
+    /// A FIFO that anyone may ring, and its reading end. That end writes too, or it would read
+    /// as ended after the first ring.
+    pub(super) fn draft_fifo(&self) -> Result<(Draft<'_>, OwnedFd)> {
+        let draft = self.draft();
+        let made = mkfifoat(&self.fd, draft.name.to_string().as_str(), Mode::S_IRUSR | Mode::S_IWUSR)
+            .and_then(|()| self.open_any(draft.name, OFlag::O_RDWR))
+            .and_then(|(fifo, stat)| match stat.st_mode & libc::S_IFMT {
+                libc::S_IFIFO => fchmod(&fifo, Mode::from_bits_retain(0o1622)).map(|()| fifo),
+                _ => Err(Errno::EEXIST),
+            });
+        Ok((draft, made.map_err(|errno| self.error("make a FIFO in", errno))?))
+    }
+
+    fn draft(&self) -> Draft<'_> {
+        Draft { directory: self, name: Name::Draft(self.new_origin(self.processes.me)) }
+    }
+
+    /// Fails unless a lease could be written.
+    pub fn check_writable(&self) -> Result<()> {
+        self.draft_file(b"test").map(drop)
+    }
+
+    pub fn mutex(self: &std::rc::Rc<Self>) -> Option<Mutex> {
+        let deadline = Instant::now() + MUTEX_PATIENCE;
+        while sys::flock(&self.fd, Lock::TryExclusive).is_err() {
+            if Instant::now() > deadline {
+                return None;
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        Some(Mutex(self.clone()))
+    }
+}
+
+/// A complete file under a name that nobody reads.
+pub(super) struct Draft<'a> {
+    directory: &'a Directory,
+    pub name: Name,
+}
+
+impl Draft<'_> {
+    pub fn publish(self, name: Name) -> Result<()> {
+        let (fd, directory) = (&self.directory.fd, self.directory);
+        renameat(fd, self.name.to_string().as_str(), fd, name.to_string().as_str())
+            .map_err(|errno| directory.error("write in", errno))?;
+        std::mem::forget(self);
+        Ok(())
+    }
+
+    /// `false` if the name is taken.
+    pub fn publish_if_first(&self, name: Name) -> Result<bool> {
+        let fd = &self.directory.fd;
+        match linkat(fd, self.name.to_string().as_str(), fd, name.to_string().as_str(), AtFlags::empty()) {
+            Ok(()) => Ok(true),
+            Err(Errno::EEXIST) => Ok(false),
+            Err(errno) => Err(self.directory.error("make a hard link in", errno)),
+        }
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        self.directory.discard(self.name);
+    }
+}

@@ -1,0 +1,224 @@
+//! Reads the directory into plain data, and removes what is provably dead on the way.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::bell::Answer;
+use super::directory::{Directory, Location};
+use super::liveness::{Life, State};
+use super::name::{Name, Origin, Place};
+use super::process::Presence;
+use crate::error::Result;
+use crate::model::lease::Lease;
+use crate::model::machine::Machine;
+use crate::model::queue::Pool;
+use crate::model::text::stable_hash;
+
+/// How long after a lease's end the memory on its GPU counts as about to be free.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
+/// No launch pays for more than this much of others' litter.
+const MAX_REMOVALS: usize = 4096;
+/// Nobody needs a draft, a beat or a dead leader's seat for this long.
+const LITTER_AGE: Duration = Duration::from_secs(60);
+/// A file that names no host may be another node's, so it goes only when it is very old.
+const OTHER_BOOT_AGE: Duration = Duration::from_secs(30 * 86_400);
+
+/// The directory at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    /// The live ones, oldest first.
+    pub leases: Vec<Lease>,
+    /// For each lease, its file and what keeps it alive.
+    pub(super) holds: Vec<(Origin, Life)>,
+    pub(super) places: Vec<Place>,
+    /// Hashes of UUIDs.
+    just_freed: Vec<u64>,
+}
+
+impl View {
+    pub fn life(&self, id: &str) -> Option<Life> {
+        self.hold(id).map(|(_, life)| life)
+    }
+
+    pub(super) fn hold(&self, id: &str) -> Option<(Origin, Life)> {
+        self.leases.iter().position(|lease| lease.id == id).map(|at| self.holds[at])
+    }
+
+    pub fn lease_ids(&self) -> HashSet<String> {
+        self.leases.iter().map(|lease| lease.id.clone()).collect()
+    }
+
+    /// The UUIDs of the GPUs on which a lease ended a moment ago.
+    pub fn just_freed(&self, machine: &Machine) -> Vec<String> {
+        let uuids = machine.gpus.iter().map(|gpu| &gpu.uuid);
+        uuids.filter(|uuid| self.just_freed.contains(&stable_hash(uuid))).cloned().collect()
+    }
+}
+
+/// Records never change and the dead never return, so both are remembered between reads.
+pub struct Ledger {
+    pub directory: Rc<Directory>,
+    records: HashMap<Origin, Lease>,
+    dead: HashSet<Origin>,
+    pub(super) pools: HashMap<u64, Rc<Pool>>,
+    removals: usize,
+    swept: bool,
+}
+
+impl Ledger {
+    pub fn open(location: Location) -> Result<Self> {
+        Ok(Self {
+            directory: Rc::new(Directory::open(location)?),
+            records: HashMap::new(),
+            dead: HashSet::new(),
+            pools: HashMap::new(),
+            removals: 0,
+            swept: false,
+        })
+    }
+
+    /// The same directory, as another machine's launches see it.
+    pub fn in_namespace(&self, namespace: Option<u64>) -> Result<Self> {
+        Self::open(Location { namespace, ..self.directory.location.clone() })
+    }
+
+    pub fn read(&mut self) -> Result<View> {
+        // Someone has removed the directory, and later launches will make a new one.
+        if self.directory.own_stat().is_some_and(|stat| stat.st_nlink == 0) {
+            *self = Self::open(self.directory.location.clone())?;
+        }
+        let directory = self.directory.clone();
+        let names = directory.list()?;
+        let mut view = View::default();
+        let mut origins = Vec::new();
+        for &name in &names {
+            match name {
+                Name::Lease(origin) if origin.boot == directory.boot => origins.push(origin),
+                Name::Waiter(place) if place.origin.boot == directory.boot => view.places.push(place),
+                Name::Ended { boot, gpu } if boot == directory.boot => match directory.age(name) {
+                    Some(age) if age < SETTLING_TIME => view.just_freed.push(gpu),
+                    _ => directory.discard(name),
+                },
+                _ => {}
+            }
+        }
+        self.judge(&origins, &mut view)?;
+        if !std::mem::replace(&mut self.swept, true) {
+            self.sweep(&names, &view);
+        }
+        Ok(view)
+    }
+
+    fn judge(&mut self, origins: &[Origin], view: &mut View) -> Result<()> {
+        let directory = self.directory.clone();
+        let (mut known, mut live) = (std::mem::take(&mut self.records), Vec::new());
+        for &origin in origins {
+            if self.dead.contains(&origin) {
+                continue;
+            }
+            let record = known
+                .remove(&origin)
+                .map_or_else(|| directory.read_lease(origin), |lease| Ok(Some(lease)))?;
+            let Some(lease) = record else {
+                self.remove(Name::Lease(origin));
+                continue;
+            };
+            match directory.state(origin, &lease)? {
+                State::Alive(life) => live.push((lease.clone(), (origin, life))),
+                State::Lapsed => {}
+                State::Dead => {
+                    if !self.remove(Name::Lease(origin)) {
+                        self.dead.insert(origin);
+                    } else if !view.places.is_empty() {
+                        // Waiters watch, so it has only just ended.
+                        self.mark_ended(&lease, &mut view.just_freed);
+                    }
+                    continue;
+                }
+            }
+            self.records.insert(origin, lease);
+        }
+        live.sort_by(|(a, _), (b, _)| (a.since, &a.id).cmp(&(b.since, &b.id)));
+        (view.leases, view.holds) = live.into_iter().unzip();
+        Ok(())
+    }
+
+    fn mark_ended(&self, lease: &Lease, marked: &mut Vec<u64>) {
+        for gpu in lease.uuids.iter().map(stable_hash) {
+            self.directory.touch(Name::Ended { boot: self.directory.boot, gpu });
+            marked.push(gpu);
+        }
+    }
+
+    fn remove(&mut self, name: Name) -> bool {
+        self.removals += 1;
+        self.removals <= MAX_REMOVALS && self.directory.remove(name).is_ok()
+    }
+
+    /// Lets a launch that has waited long tidy up as much as a new one.
+    pub fn renew(&mut self) {
+        self.removals = 0;
+    }
+
+    /// Removes what killed launches and earlier boots left.
+    fn sweep(&mut self, names: &[Name], view: &View) {
+        let directory = self.directory.clone();
+        let older_than = |name, limit| directory.age(name).is_some_and(|age| age > limit);
+        let queued: HashSet<u64> = view.places.iter().map(|place| place.origin.id).collect();
+        if !names.contains(&Name::Marker) {
+            directory.touch(Name::Marker);
+        }
+        for &name in names {
+            let is_litter = match name {
+                // Diskless nodes may share the directory, so only this host's earlier boots are over.
+                Name::Draft(origin)
+                | Name::Lease(origin)
+                | Name::Bell(origin)
+                | Name::Waiter(Place { origin, .. })
+                    if origin.boot != directory.boot =>
+                {
+                    origin.host == directory.host
+                }
+                Name::Ruling { boot, .. }
+                | Name::Seat { boot, .. }
+                | Name::Beat { boot, .. }
+                | Name::Ended { boot, .. }
+                    if boot != directory.boot =>
+                {
+                    older_than(name, OTHER_BOOT_AGE)
+                }
+                Name::Draft(origin) => {
+                    match directory.processes.presence(origin.process(directory.processes.me)) {
+                        Presence::Alive(_) => false,
+                        Presence::Gone => true,
+                        Presence::Unknown => older_than(name, LITTER_AGE),
+                    }
+                }
+                Name::Bell(origin) => {
+                    !queued.contains(&origin.id) && matches!(directory.knock(name), Answer::Gone)
+                }
+                Name::Seat { .. } => {
+                    older_than(name, LITTER_AGE) && matches!(directory.knock(name), Answer::Gone)
+                }
+                Name::Beat { scope, .. } => view.places.iter().all(|place| place.scope != scope),
+                Name::Ruling { .. } => directory.ruling_is_spent(name),
+                _ => false,
+            };
+            if is_litter {
+                self.remove(name);
+            }
+        }
+    }
+
+    /// Ends a lease whatever keeps it alive.
+    pub fn end(&mut self, view: &View, lease: &Lease) -> Result<()> {
+        let Some((origin, _)) = view.hold(&lease.id) else { return Ok(()) };
+        match self.directory.remove(Name::Lease(origin)) {
+            Ok(()) | Err(nix::errno::Errno::ENOENT) => {}
+            Err(errno) => return Err(self.directory.error("remove a lease from", errno)),
+        }
+        self.wake_queues(view);
+        Ok(())
+    }
+}

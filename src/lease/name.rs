@@ -1,0 +1,177 @@
+//! The names of the files. They carry enough that a launch opens few, and none is ever reused.
+
+use std::fmt;
+
+use crate::model::lease::ProcessId;
+use crate::model::units::Timestamp;
+
+/// Who made a file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub id: u64,
+    pub boot: u64,
+    pub host: u64,
+    pub pid_ns: u64,
+    pub pid: u64,
+    pub start: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub origin: Origin,
+    pub uid: u64,
+    pub ticket: Timestamp,
+    /// Hashes, of the scope's key and of the wish's pool.
+    pub scope: u64,
+    pub pool: u64,
+    pub count: u64,
+    pub room: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Name {
+    /// Keeps cleaners from removing an empty directory.
+    Marker,
+    /// A file that is still being made.
+    Draft(Origin),
+    Lease(Origin),
+    Waiter(Place),
+    Bell(Origin),
+    Ruling {
+        boot: u64,
+        group: u64,
+    },
+    Seat {
+        boot: u64,
+        group: u64,
+        term: u64,
+    },
+    /// Touched while someone watches this scope's queue.
+    Beat {
+        boot: u64,
+        scope: u64,
+    },
+    /// Touched when a lease on this GPU ends.
+    Ended {
+        boot: u64,
+        gpu: u64,
+    },
+    /// Touched when this user is granted GPUs.
+    Turn {
+        uid: u64,
+    },
+    Cache {
+        uid: u64,
+        host: u64,
+    },
+}
+
+impl Origin {
+    pub fn lease_id(self) -> String {
+        format!("{:012x}", self.id)
+    }
+
+    /// The name does not hold the time namespace, so the reader's own stands in for it.
+    pub fn process(self, reader: ProcessId) -> ProcessId {
+        ProcessId { pid: self.pid as u32, start: self.start, pid_ns: self.pid_ns, ..reader }
+    }
+}
+
+impl Name {
+    /// `None` for a name that is not this version's; such a file is left alone.
+    pub fn parse(name: &str) -> Option<Self> {
+        if name == ".keep" {
+            return Some(Self::Marker);
+        }
+        let mut parts = name.split('.');
+        let kind = parts.next()?;
+        let mut next = || u64::from_str_radix(parts.next()?, 16).ok();
+        let mut origin = || {
+            Some(Origin {
+                id: next()?,
+                boot: next()?,
+                host: next()?,
+                pid_ns: next()?,
+                pid: next()?,
+                start: next()?,
+            })
+        };
+        let parsed = match kind {
+            "draft" => Self::Draft(origin()?),
+            "lease" => Self::Lease(origin()?),
+            "bell" => Self::Bell(origin()?),
+            "wait" => Self::Waiter(Place {
+                origin: origin()?,
+                uid: next()?,
+                ticket: next()?,
+                scope: next()?,
+                pool: next()?,
+                count: next()?,
+                room: next()?,
+            }),
+            "ruling" => Self::Ruling { boot: next()?, group: next()? },
+            "seat" => Self::Seat { boot: next()?, group: next()?, term: next()? },
+            "beat" => Self::Beat { boot: next()?, scope: next()? },
+            "ended" => Self::Ended { boot: next()?, gpu: next()? },
+            "turn" => Self::Turn { uid: next()? },
+            "cache" => Self::Cache { uid: next()?, host: next()? },
+            _ => return None,
+        };
+        parts.next().is_none().then_some(parsed)
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, boot, host, pid_ns, pid, start } = self;
+        write!(f, "{id:012x}.{boot:x}.{host:x}.{pid_ns:x}.{pid:x}.{start:x}")
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Marker => write!(f, ".keep"),
+            Self::Draft(origin) => write!(f, "draft.{origin}"),
+            Self::Lease(origin) => write!(f, "lease.{origin}"),
+            Self::Bell(origin) => write!(f, "bell.{origin}"),
+            Self::Waiter(Place { origin, uid, ticket, scope, pool, count, room }) => {
+                write!(f, "wait.{origin}.{uid:x}.{ticket:x}.{scope:x}.{pool:x}.{count:x}.{room:x}")
+            }
+            Self::Ruling { boot, group } => write!(f, "ruling.{boot:x}.{group:x}"),
+            Self::Seat { boot, group, term } => write!(f, "seat.{boot:x}.{group:x}.{term:x}"),
+            Self::Beat { boot, scope } => write!(f, "beat.{boot:x}.{scope:x}"),
+            Self::Ended { boot, gpu } => write!(f, "ended.{boot:x}.{gpu:x}"),
+            Self::Turn { uid } => write!(f, "turn.{uid:x}"),
+            Self::Cache { uid, host } => write!(f, "cache.{uid:x}.{host:x}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Running launches of an older release must still be understood.
+    #[test]
+    fn the_names_of_format_1_read_back() {
+        for name in [
+            ".keep",
+            "draft.00000000000a.1.2.3.4.5",
+            "lease.00000000000a.1.2.3.4.5",
+            "bell.00000000000a.1.2.3.4.5",
+            "wait.00000000000a.1.2.3.4.5.6.7.8.9.a.b",
+            "ruling.1.2",
+            "seat.1.2.3",
+            "beat.1.2",
+            "ended.1.2",
+            "turn.3e8",
+            "cache.0.2",
+        ] {
+            assert_eq!(Name::parse(name).unwrap().to_string(), name);
+        }
+        for name in ["lease", "lease.1", "turn.1.2", "turn.x", "notes.txt"] {
+            assert_eq!(Name::parse(name), None);
+        }
+    }
+}

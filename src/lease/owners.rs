@@ -1,0 +1,45 @@
+//! Tells which lease each process on a GPU runs under.
+
+use std::collections::HashMap;
+
+use super::ledger::View;
+use super::liveness::Life;
+use super::process::Processes;
+use crate::model::env;
+use crate::model::lease::{Kind, Lease};
+use crate::model::machine::Machine;
+
+/// Fills in each process's lease, program and user. A worker that has left its parent is traced by
+/// its environment; reading that can block on a stuck process, so a launch does so only for a budget.
+pub fn trace(machine: &mut Machine, view: &View, processes: &Processes, thorough: bool) {
+    let mut by_pid: HashMap<u32, &Lease> = HashMap::new();
+    for (lease, (_, life)) in view.leases.iter().zip(&view.holds) {
+        // Of the leases of one process, the latest is the innermost.
+        if let Life::Process(pid) = life {
+            by_pid.insert(*pid, lease);
+        }
+    }
+    for gpu in &mut machine.gpus {
+        let holders: Vec<&Lease> = view.leases.iter().filter(|lease| lease.holds(&gpu.uuid)).collect();
+        let by_environment = thorough || holders.iter().any(|lease| !lease.budgets.is_empty());
+        for process in gpu.processes.iter_mut().filter(|process| process.pid != 0) {
+            let Some(stat) = processes.stat(process.pid) else { continue };
+            process.uid = processes.owner(process.pid);
+            process.ending = stat.is_exiting();
+            let ancestor = || processes.lineage(process.pid).find_map(|stat| by_pid.get(&stat.pid).copied());
+            let tagged = || {
+                let id = by_environment.then(|| processes.environment(process.pid).text(env::LEASE))??;
+                view.leases.iter().find(|lease| lease.id == id)
+            };
+            let job = || {
+                holders
+                    .iter()
+                    .copied()
+                    .find(|lease| lease.kind == Kind::Job && Some(lease.uid) == process.uid)
+            };
+            let lease = (!view.leases.is_empty()).then(|| ancestor().or_else(tagged).or_else(job)).flatten();
+            process.lease = lease.map(|lease| lease.id.clone());
+            process.program = Some(stat.name);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What `/proc` tells of processes, allowing for `hidepid` and for namespaces.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+
+use nix::errno::Errno;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use crate::model::env::Env;
+use crate::model::lease::ProcessId;
+
+/// The kernel gives the first PID namespace, which sees every process, this fixed inode.
+const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+const PF_EXITING: u64 = 0x4;
+const PF_FORKNOEXEC: u64 = 0x40;
+const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
+const MAX_ANCESTORS: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Stat {
+    pub pid: u32,
+    pub name: String,
+    pub parent: u32,
+    pub start: u64,
+    state: char,
+    flags: u64,
+    threads: u64,
+}
+
+impl Stat {
+    fn read(which: &str) -> std::io::Result<Self> {
+        let mut buffer = [0; 1024];
+        let length = File::open(format!("/proc/{which}/stat"))?.read(&mut buffer)?;
+        Self::parse(&String::from_utf8_lossy(&buffer[..length])).ok_or_else(|| Errno::ESRCH.into())
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let (pid, rest) = line.split_once(" (")?;
+        let (name, rest) = rest.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.split(' ').take(20).collect();
+        Some(Self {
+            pid: pid.parse().ok()?,
+            name: name.into(),
+            state: fields.first()?.chars().next()?,
+            parent: fields.get(1)?.parse().ok()?,
+            flags: fields.get(6)?.parse().ok()?,
+            threads: fields.get(17)?.parse().ok()?,
+            start: fields.get(19)?.parse().ok()?,
+        })
+    }
+
+    /// A killed process shows as a zombie at once, while its other threads still hold its memory.
+    fn has_ended(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') && self.threads <= 1
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        self.flags & PF_EXITING != 0
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.state == 'T'
+    }
+
+    /// It was forked and runs its parent's program, as a subshell does.
+    pub fn is_fork(&self) -> bool {
+        self.flags & PF_FORKNOEXEC != 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// With its pid in this namespace.
+    Alive(u32),
+    Gone,
+    /// It is in a namespace that cannot be seen from here.
+    Unknown,
+}
+
+/// The processes, as this one can see them.
+#[derive(Clone, Copy, Debug)]
+pub struct Processes {
+    pub me: ProcessId,
+    /// After `unshare --pid` alone, `/proc` numbers another namespace's processes.
+    proc_is_ours: bool,
+}
+
+impl Processes {
+    pub fn new() -> Self {
+        let namespace = |kind| fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |link| link.ino());
+        let (pid, stat) = (std::process::id(), Stat::read("self").ok());
+        let start = stat.as_ref().map_or(0, |stat| stat.start);
+        Self {
+            me: ProcessId { pid, start, pid_ns: namespace("pid"), time_ns: namespace("time") },
+            proc_is_ours: stat.is_some_and(|stat| stat.pid == pid),
+        }
+    }
+
+    pub fn stat(&self, pid: u32) -> Option<Stat> {
+        self.proc_is_ours.then(|| Stat::read(&pid.to_string()).ok())?
+    }
+
+    pub fn owner(&self, pid: u32) -> Option<u32> {
+        Some(fs::metadata(format!("/proc/{pid}")).ok()?.uid())
+    }
+
+    /// `None` if there is no such process.
+    pub fn identify(&self, pid: u32) -> Option<ProcessId> {
+        let id = ProcessId { pid, start: self.stat(pid).map_or(0, |stat| stat.start), ..self.me };
+        (self.presence(id) != Presence::Gone).then_some(id)
+    }
+
+    /// The process itself, its parent, and so on.
+    pub fn lineage(&self, pid: u32) -> impl Iterator<Item = Stat> {
+        std::iter::successors(self.stat(pid), |child| self.stat(child.parent)).take(MAX_ANCESTORS)
+    }
+
+    /// As it was at exec; empty where it may not be read.
+    pub fn environment(&self, pid: u32) -> Env {
+        let mut block = Vec::with_capacity(16 << 10);
+        let _ = File::open(format!("/proc/{pid}/environ"))
+            .and_then(|file| file.take(MAX_ENVIRONMENT_BYTES).read_to_end(&mut block));
+        Env::from_block(&block)
+    }
+
+    pub fn presence(&self, id: ProcessId) -> Presence {
+        if id.pid == 0 || id.pid > i32::MAX as u32 {
+            return Presence::Gone;
+        }
+        if id.pid_ns != self.me.pid_ns {
+            return self.search(id);
+        }
+        // A time namespace shifts the start time that a reader sees.
+        let same_start =
+            |stat: &Stat| id.start == 0 || id.time_ns != self.me.time_ns || stat.start == id.start;
+        let alive = match self.stat(id.pid) {
+            Some(stat) => same_start(&stat) && !stat.has_ended(),
+            None => kill(Pid::from_raw(id.pid as i32), None) != Err(Errno::ESRCH),
+        };
+        if alive { Presence::Alive(id.pid) } else { Presence::Gone }
+    }
+
+    /// Looks for a process of another namespace, which shows here if that lies inside this one.
+    fn search(&self, id: ProcessId) -> Presence {
+        let comparable = self.proc_is_ours && id.start != 0 && id.time_ns == self.me.time_ns;
+        let Some(listing) = fs::read_dir("/proc").ok().filter(|_| comparable) else {
+            return Presence::Unknown;
+        };
+        let inner_pid = |pid: u32| -> Option<u32> {
+            let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+            String::from_utf8_lossy(&status)
+                .lines()
+                .find_map(|line| line.strip_prefix("NSpid:"))?
+                .split_whitespace()
+                .last()?
+                .parse()
+                .ok()
+        };
+        let pids = listing.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        // Kernels before 4.1 do not give the inner pid, and then the start time must do.
+        let mut matches =
+            pids.filter_map(|pid| self.stat(pid)).filter(|stat| stat.start == id.start && !stat.has_ended());
+        match matches.find(|stat| inner_pid(stat.pid).is_none_or(|pid| pid == id.pid)) {
+            Some(stat) => Presence::Alive(stat.pid),
+            // Under hidepid, root's first process is hidden like any other user's.
+            None if self.me.pid_ns == FIRST_PID_NAMESPACE && self.stat(1).is_some() => Presence::Gone,
+            None => Presence::Unknown,
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Descriptors that become readable when a lease may have ended.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+
+use super::directory::Directory;
+use super::ledger::View;
+use super::liveness::Life;
+use super::name::{Name, Origin};
+use crate::model::lease::{Kind, Lease};
+use crate::sys::{self, Lock, child::Child};
+
+/// Beyond this many, a waiter's timer notices the rest.
+const MAX_WATCHED: usize = 128;
+
+#[derive(Default)]
+pub struct Watch {
+    processes: Vec<OwnedFd>,
+    /// Nothing polls a lock, so a child blocks on it.
+    locks: HashMap<Origin, Child>,
+    /// A process ended before it could be watched.
+    pub missed: bool,
+}
+
+impl Watch {
+    /// Watches these leases, and no others.
+    pub fn aim(&mut self, directory: &Directory, view: &View, leases: &[&Lease]) {
+        let mut earlier = std::mem::take(&mut self.locks);
+        self.rest();
+        for lease in leases.iter().take(MAX_WATCHED) {
+            let Some((origin, life)) = view.hold(&lease.id) else { continue };
+            let needs_lock = match life {
+                Life::Process(pid) => match sys::pidfd(pid) {
+                    Ok(process) => {
+                        self.processes.push(process);
+                        false
+                    }
+                    Err(errno) => {
+                        self.missed |= errno == Errno::ESRCH;
+                        errno != Errno::ESRCH && lease.kind == Kind::Exec
+                    }
+                },
+                Life::Orphaned | Life::Locked => true,
+                Life::Unwatched => false,
+            };
+            let is_waiting = |child: &Child| {
+                nix::poll::poll(
+                    &mut [nix::poll::PollFd::new(child.socket.as_fd(), nix::poll::PollFlags::POLLIN)],
+                    0u8,
+                ) == Ok(0)
+            };
+            let child = needs_lock.then(|| {
+                earlier
+                    .remove(&origin)
+                    .filter(is_waiting)
+                    .or_else(|| await_lock(directory, origin, life, &mut self.missed))
+            });
+            self.locks.extend(child.flatten().map(|child| (origin, child)));
+        }
+    }
+
+    /// Frees the descriptors that are cheap to open again.
+    pub fn rest(&mut self) {
+        self.processes.clear();
+        self.missed = false;
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.processes.iter().map(AsFd::as_fd).chain(self.locks.values().map(|child| child.socket.as_fd()))
+    }
+}
+
+fn await_lock(directory: &Directory, origin: Origin, life: Life, missed: &mut bool) -> Option<Child> {
+    let record = directory.open_file(Name::Lease(origin)).ok()??.file;
+    if sys::flock(&record, Lock::TryShared).is_ok() {
+        // A live process that has closed its lock is left to the timer.
+        *missed |= !matches!(life, Life::Process(_));
+        return None;
+    }
+    Child::spawn(Some(record.as_fd()), |_socket| {
+        let _ = sys::flock(&record, Lock::WaitShared);
+    })
+    .ok()
+}

@@ -1,0 +1,102 @@
+//! A forked helper that holds nothing of its parent's, and never outlives it.
+//!
+//! Forking is sound because gpuwrap starts no thread. It costs less than running the program
+//! again, and still works after an upgrade has replaced the file.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{OFlag, open};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::Mode;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, getpid, getppid};
+
+/// How long a killed child may take to leave the driver.
+const DYING_TIME: Duration = Duration::from_secs(10);
+
+pub struct Child {
+    pid: Option<Pid>,
+    /// Reads as ended once the child has.
+    pub socket: UnixStream,
+}
+
+impl Child {
+    /// Runs `body` in a child that has only its end of the socket, and `keep`.
+    pub fn spawn(keep: Option<BorrowedFd>, body: impl FnOnce(UnixStream)) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let parent = getpid();
+        // SAFETY: the process has one thread, so no lock is held in the child.
+        match unsafe { fork() }? {
+            ForkResult::Parent { child } => Ok(Self { pid: Some(child), socket: ours }),
+            ForkResult::Child => {
+                let _ = set_pdeathsig(Signal::SIGKILL);
+                // A forked child keeps even a close-on-exec lock, and would keep a dead waiter's bell open.
+                close_all_but([theirs.as_raw_fd(), keep.map_or(theirs.as_raw_fd(), |fd| fd.as_raw_fd())]);
+                silence();
+                let failed = getppid() != parent || catch_unwind(AssertUnwindSafe(|| body(theirs))).is_err();
+                // SAFETY: it ends the process without running the parent's destructors, whose descriptors are gone.
+                unsafe { libc::_exit(failed.into()) }
+            }
+        }
+    }
+
+    /// Kills and reaps it, and says how it ended. The error is the pid of a child that will not die.
+    pub fn end(&mut self) -> Result<Option<Signal>, u32> {
+        let Some(pid) = self.pid.take() else { return Ok(None) };
+        let _ = kill(pid, Signal::SIGKILL);
+        let (deadline, ended) = (Instant::now() + DYING_TIME, super::pidfd(pid.as_raw() as u32));
+        loop {
+            match waitpid(pid, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::StillAlive) if Instant::now() > deadline => return Err(pid.as_raw() as u32),
+                Ok(WaitStatus::StillAlive) => match &ended {
+                    Ok(ended) => drop(poll(
+                        &mut [PollFd::new(std::os::fd::AsFd::as_fd(ended), PollFlags::POLLIN)],
+                        100u8,
+                    )),
+                    Err(_) => std::thread::sleep(Duration::from_micros(200)),
+                },
+                Ok(WaitStatus::Signaled(_, signal, _)) => return Ok(Some(signal)),
+                _ => return Ok(None),
+            }
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}
+
+fn close_all_but(mut keep: [RawFd; 2]) {
+    keep.sort_unstable();
+    for (first, last) in [(3, keep[0] - 1), (keep[0] + 1, keep[1] - 1), (keep[1] + 1, RawFd::MAX)] {
+        // SAFETY: the child never again uses or drops the owners of these descriptors.
+        if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+            // Before Linux 5.9. gpuwrap's own descriptors are the lowest free ones.
+            for fd in first..=last.min(first.saturating_add(1024)) {
+                // SAFETY: as above.
+                unsafe { libc::close(fd) };
+            }
+        }
+    }
+}
+
+/// A driver must not print into the job's output, or leave a core file in its directory.
+fn silence() {
+    if let Ok(null) = open("/dev/null", OFlag::O_RDWR, Mode::empty()) {
+        let _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
+    }
+    let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
+    // The driver opens several descriptors for each GPU.
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}
