@@ -1,0 +1,74 @@
+//! What the kernel's files say of the host, where the driver does not.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::policy::path_in;
+use crate::model::env::Env;
+use crate::model::machine::Machine;
+use crate::model::units::parse_cpus;
+
+/// Each lists the node's GPUs by PCI address, whatever cgroups allow.
+const GPU_LISTS: [&str; 2] = ["/sys/bus/pci/drivers/nvidia", "/proc/driver/nvidia/gpus"];
+
+pub fn add_node_indices(machine: &mut Machine) {
+    for list in GPU_LISTS {
+        let entries = fs::read_dir(list).into_iter().flatten().flatten();
+        let mut addresses: Vec<String> = entries
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .filter(|name| name.contains(':'))
+            .collect();
+        addresses.sort_by_key(|address| (address.len(), address.clone()));
+        let place = |pci: &String| addresses.iter().position(|address| address == pci);
+        if machine.gpus.iter().filter(|gpu| gpu.answers()).all(|gpu| place(&gpu.pci).is_some()) {
+            for gpu in &mut machine.gpus {
+                // A GPU with no address must not borrow the number of one that has.
+                let unnumbered = (addresses.len() > gpu.index && gpu.pci.is_empty())
+                    .then_some(crate::model::units::MAX_COUNT);
+                gpu.node_index = place(&gpu.pci).or(unnumbered).filter(|&index| index != gpu.index);
+            }
+            return;
+        }
+    }
+}
+
+fn pci_file(pci: &str, name: &str) -> Option<String> {
+    fs::read_to_string(format!("/sys/bus/pci/devices/{pci}/{name}")).ok()
+}
+
+/// NVML takes 12 ms to tell the same.
+pub fn near_cpus(pci: &str) -> Option<Vec<usize>> {
+    pci_file(pci, "vendor").filter(|vendor| vendor.trim() == "0x10de")?;
+    parse_cpus(&pci_file(pci, "local_cpulist")?)
+}
+
+/// Whether an IOMMU translates the GPU's addresses, as opposed to passing them through.
+pub fn iommu_translates(pci: &str) -> bool {
+    pci_file(pci, "iommu_group/type").is_some_and(|kind| kind.starts_with("DMA"))
+}
+
+/// Whether a client would find an MPS daemon.
+pub fn mps_is_running(env: &Env) -> bool {
+    path_in(env, "CUDA_MPS_PIPE_DIRECTORY")
+        .unwrap_or_else(|| "/tmp/nvidia-mps".into())
+        .join("control")
+        .exists()
+}
+
+/// Whether the directory belongs to this container or service alone.
+pub fn is_private(directory: &Path) -> bool {
+    let device = |path: &Path| fs::metadata(path).map(|found| found.dev()).ok();
+    let in_container =
+        ["/.dockerenv", "/run/.containerenv", "/.singularity.d"].iter().any(|sign| Path::new(sign).exists());
+    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let innermost = mounts.lines().filter_map(|line| {
+        let mut fields = line.split(' ').skip(3);
+        let (root, point) = (fields.next()?, PathBuf::from(fields.next()?));
+        directory.starts_with(&point).then_some((point, root))
+    });
+    let private_tmp = innermost
+        .max_by_key(|(point, _)| point.as_os_str().len())
+        .is_some_and(|(_, root)| root.contains("systemd-private"));
+    private_tmp || (in_container && device(directory) == device(Path::new("/")))
+}

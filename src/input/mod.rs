@@ -1,0 +1,10 @@
+//! Reads what a launch is told: policy and machine files, the launcher, and facts of the host.
+#![forbid(unsafe_code)]
+
+mod file;
+pub mod host;
+pub mod launcher;
+pub mod machine;
+pub mod policy;
+pub mod request;
+pub mod shell;

@@ -1,0 +1,8 @@
+//! The only users of NVML and CUDA. Both are loaded in child processes alone, and every question
+//! to one has a deadline, so a driver that hangs or crashes gives an error.
+
+mod cuda;
+pub mod inventory;
+mod nvml;
+mod session;
+pub mod trials;

@@ -1,0 +1,264 @@
+//! NVML's calls, one safe function each. This runs only in a child.
+//!
+//! It uses nvml-wrapper's raw bindings: the wrapper itself has no fallback for driver 470, fails on
+//! return codes newer than itself, and loses the type of an NVLink's far end.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_ulong};
+
+use nvml_wrapper_sys::bindings::{
+    NvmlLib, nvmlDevice_t, nvmlMemory_t, nvmlMemory_v2_t, nvmlPciInfo_t, nvmlProcessInfo_v2_t,
+    nvmlUtilization_t,
+};
+
+use crate::error::{DriverError, Library};
+use crate::model::machine::{GpuProcess, Memory};
+
+pub const INVALID_ARGUMENT: u32 = 2;
+pub const NO_PERMISSION: u32 = 4;
+const INSUFFICIENT_SIZE: u32 = 7;
+const FUNCTION_NOT_FOUND: u32 = 13;
+pub const GPU_IS_LOST: u32 = 15;
+pub const RESET_REQUIRED: u32 = 16;
+pub const UNKNOWN: u32 = 999;
+
+/// The error is NVML's return code.
+pub type Call<T> = Result<T, u32>;
+
+/// Calls a function whose arguments are handles, numbers, and pointers to locals of the declared types.
+macro_rules! call {
+    ($library:expr, $function:ident($($argument:expr),*)) => {
+        match &$library.$function {
+            // SAFETY: the bindings give the signature, handles come from NVML, and each pointer is to
+            // a live value of the declared type or a buffer of the length passed with it.
+            Ok(function) => match unsafe { function($($argument),*) } {
+                0 => Ok(()),
+                code => Err(code),
+            },
+            Err(_) => Err(FUNCTION_NOT_FOUND),
+        }
+    };
+}
+
+/// Calls a function whose last argument receives a number.
+macro_rules! number {
+    ($library:expr, $function:ident($($argument:expr),*)) => {{
+        let mut value = 0;
+        call!($library, $function($($argument,)* &raw mut value)).map(|()| value)
+    }};
+}
+
+/// Calls a function whose last arguments are a text buffer and its length.
+macro_rules! text {
+    ($library:expr, $function:ident($($argument:expr),*)) => {{
+        let mut buffer: [c_char; 96] = [0; 96];
+        call!($library, $function($($argument,)* buffer.as_mut_ptr(), 96)).map(|()| text(&buffer))
+    }};
+}
+
+fn text(buffer: &[c_char]) -> String {
+    let bytes: Vec<u8> = buffer.iter().map(|&c| c as u8).take_while(|&byte| byte != 0).collect();
+    crate::model::text::printable(&String::from_utf8_lossy(&bytes))
+}
+
+/// As the kernel writes it.
+fn address(read: impl FnOnce(*mut nvmlPciInfo_t) -> Call<()>) -> Call<String> {
+    let mut pci = nvmlPciInfo_t {
+        busIdLegacy: [0; 16],
+        domain: 0,
+        bus: 0,
+        device: 0,
+        pciDeviceId: 0,
+        pciSubSystemId: 0,
+        busId: [0; 32],
+    };
+    read(&raw mut pci)?;
+    Ok(format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device))
+}
+
+pub struct Nvml(Box<NvmlLib>);
+
+#[derive(Clone, Copy)]
+pub struct Device<'a> {
+    library: &'a NvmlLib,
+    handle: nvmlDevice_t,
+}
+
+pub fn failed(call: &str, code: u32) -> DriverError {
+    DriverError::Failed(Library::Nvml, call.into(), code)
+}
+
+impl Nvml {
+    pub fn load() -> Result<Self, DriverError> {
+        // With this set, NVML lists parts of GPUs in place of GPUs.
+        crate::sys::set_variable("NVML_MPS_DEVICE_ENUMERATION", None);
+        // SAFETY: this is the driver's library, and only the child suffers whatever it does.
+        let library = unsafe { NvmlLib::new("libnvidia-ml.so.1") };
+        let library =
+            Box::new(library.map_err(|error| DriverError::Missing(Library::Nvml, error.to_string()))?);
+        call!(library, nvmlInit_v2()).map_err(|code| failed("nvmlInit", code))?;
+        Ok(Self(library))
+    }
+
+    pub fn driver_version(&self) -> Call<String> {
+        text!(self.0, nvmlSystemGetDriverVersion())
+    }
+
+    pub fn count(&self) -> Call<u32> {
+        number!(self.0, nvmlDeviceGetCount_v2())
+    }
+
+    /// By index, since a search by UUID fails when any GPU is lost.
+    pub fn device(&self, index: u32) -> Call<Device<'_>> {
+        let mut handle = std::ptr::null_mut();
+        call!(self.0, nvmlDeviceGetHandleByIndex_v2(index, &raw mut handle))?;
+        Ok(Device { library: &self.0, handle })
+    }
+}
+
+impl Device<'_> {
+    pub fn uuid(self) -> Call<String> {
+        text!(self.library, nvmlDeviceGetUUID(self.handle))
+    }
+
+    pub fn name(self) -> Call<String> {
+        text!(self.library, nvmlDeviceGetName(self.handle))
+    }
+
+    pub fn pci(self) -> Call<String> {
+        address(|pci| call!(self.library, nvmlDeviceGetPciInfo_v3(self.handle, pci)))
+    }
+
+    pub fn minor(self) -> Call<u32> {
+        number!(self.library, nvmlDeviceGetMinorNumber(self.handle))
+    }
+
+    pub fn compute_mode(self) -> Call<u32> {
+        number!(self.library, nvmlDeviceGetComputeMode(self.handle))
+    }
+
+    pub fn drives_display(self) -> Call<bool> {
+        Ok(number!(self.library, nvmlDeviceGetDisplayActive(self.handle))? != 0)
+    }
+
+    pub fn is_persistent(self) -> Call<bool> {
+        Ok(number!(self.library, nvmlDeviceGetPersistenceMode(self.handle))? != 0)
+    }
+
+    /// Before driver 510 there is only the first version, whose `used` includes the driver's reserve.
+    pub fn memory(self) -> Call<Memory> {
+        let version = size_of::<nvmlMemory_v2_t>() as u32 | 2 << 24;
+        let mut new = nvmlMemory_v2_t { version, total: 0, reserved: 0, free: 0, used: 0 };
+        if call!(self.library, nvmlDeviceGetMemoryInfo_v2(self.handle, &raw mut new)).is_ok() {
+            return Ok(Memory { total: new.total, free: new.free, used: new.used });
+        }
+        let mut old = nvmlMemory_t { total: 0, free: 0, used: 0 };
+        call!(self.library, nvmlDeviceGetMemoryInfo(self.handle, &raw mut old))?;
+        Ok(Memory { total: old.total, free: old.free, used: old.used })
+    }
+
+    pub fn utilization(self) -> Call<u32> {
+        let mut rates = nvmlUtilization_t { gpu: 0, memory: 0 };
+        call!(self.library, nvmlDeviceGetUtilizationRates(self.handle, &raw mut rates)).map(|()| rates.gpu)
+    }
+
+    /// From Ampere on a GPU remaps bad rows; earlier ones retire pages. Either takes a reset.
+    pub fn awaits_reset(self) -> Call<bool> {
+        let (mut corrected, mut uncorrected, mut pending, mut failed) = (0, 0, 0, 0);
+        let (a, b) = (&raw mut corrected, &raw mut uncorrected);
+        match call!(
+            self.library,
+            nvmlDeviceGetRemappedRows(self.handle, a, b, &raw mut pending, &raw mut failed)
+        ) {
+            Ok(()) => Ok(pending != 0 || failed != 0),
+            Err(_) => Ok(number!(self.library, nvmlDeviceGetRetiredPagesPendingStatus(self.handle))? != 0),
+        }
+    }
+
+    /// The second version of the call: driver 470 lacks the third, and some 535 drivers give that a longer record.
+    pub fn processes(self, graphics: bool) -> Call<Vec<GpuProcess>> {
+        let blank = nvmlProcessInfo_v2_t { pid: 0, usedGpuMemory: 0, gpuInstanceId: 0, computeInstanceId: 0 };
+        let mut room = 128;
+        loop {
+            let (mut list, mut count) = (vec![blank; room as usize], room);
+            let outcome = match graphics {
+                true => call!(
+                    self.library,
+                    nvmlDeviceGetGraphicsRunningProcesses_v2(self.handle, &raw mut count, list.as_mut_ptr())
+                ),
+                false => call!(
+                    self.library,
+                    nvmlDeviceGetComputeRunningProcesses_v2(self.handle, &raw mut count, list.as_mut_ptr())
+                ),
+            };
+            if outcome == Err(INSUFFICIENT_SIZE) && room < 1 << 16 {
+                room *= 8;
+                continue;
+            }
+            let process = |info: &nvmlProcessInfo_v2_t| GpuProcess {
+                pid: info.pid,
+                memory: Some(info.usedGpuMemory).filter(|&bytes| bytes != u64::MAX),
+                graphics,
+                ..GpuProcess::default()
+            };
+            return outcome.map(|()| list.iter().take(count as usize).map(process).collect());
+        }
+    }
+
+    pub fn is_partitioned(self) -> Call<bool> {
+        let (mut current, mut pending) = (0, 0);
+        call!(self.library, nvmlDeviceGetMigMode(self.handle, &raw mut current, &raw mut pending))
+            .map(|()| current == 1)
+    }
+
+    /// Each with its slot; slots may be empty.
+    pub fn instances(self) -> Vec<(u32, Self)> {
+        let instance = |slot| {
+            let mut handle = std::ptr::null_mut();
+            call!(self.library, nvmlDeviceGetMigDeviceHandleByIndex(self.handle, slot, &raw mut handle))
+                .ok()?;
+            Some((slot, Self { handle, ..self }))
+        };
+        (0..number!(self.library, nvmlDeviceGetMaxMigDeviceCount(self.handle)).unwrap_or(0))
+            .filter_map(instance)
+            .collect()
+    }
+
+    pub fn gpu_instance_id(self) -> Call<u32> {
+        number!(self.library, nvmlDeviceGetGpuInstanceId(self.handle))
+    }
+
+    pub fn compute_instance_id(self) -> Call<u32> {
+        number!(self.library, nvmlDeviceGetComputeInstanceId(self.handle))
+    }
+
+    pub fn common_ancestor(self, other: Self) -> Call<u32> {
+        number!(self.library, nvmlDeviceGetTopologyCommonAncestor(self.handle, other.handle))
+    }
+
+    /// Both reading and writing, as NCCL asks.
+    pub fn advertises_p2p(self, other: Self) -> bool {
+        [0, 1].into_iter().all(|kind| {
+            number!(self.library, nvmlDeviceGetP2PStatus(self.handle, other.handle, kind)) == Ok(0)
+        })
+    }
+
+    pub fn nvlink_is_up(self, link: u32) -> Call<bool> {
+        Ok(number!(self.library, nvmlDeviceGetNvLinkState(self.handle, link))? != 0)
+    }
+
+    pub fn nvlink_reaches_switch(self, link: u32) -> Call<bool> {
+        Ok(number!(self.library, nvmlDeviceGetNvLinkRemoteDeviceType(self.handle, link))? == 2)
+    }
+
+    pub fn nvlink_far_end(self, link: u32) -> Call<String> {
+        address(|pci| call!(self.library, nvmlDeviceGetNvLinkRemotePciInfo_v2(self.handle, link, pci)))
+    }
+
+    pub fn near_cpus(self) -> Call<Vec<usize>> {
+        const BITS: usize = c_ulong::BITS as usize;
+        let mut words: [c_ulong; 64] = [0; 64];
+        call!(self.library, nvmlDeviceGetCpuAffinity(self.handle, 64, words.as_mut_ptr()))?;
+        Ok((0..words.len() * BITS).filter(|cpu| words[cpu / BITS] >> (cpu % BITS) & 1 == 1).collect())
+    }
+}

@@ -1,0 +1,88 @@
+//! A child that loads a driver library and answers questions, one line of JSON each way.
+#![forbid(unsafe_code)]
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::marker::PhantomData;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{DriverError, Result};
+use crate::sys::child::Child;
+use crate::sys::vigil::{Vigil, Wake};
+
+/// A child's answer, as JSON.
+pub type Reply = std::result::Result<String, DriverError>;
+
+pub fn reply<T: Serialize>(answer: std::result::Result<T, DriverError>) -> Reply {
+    answer.map(|value| serde_json::to_string(&Ok::<T, DriverError>(value)).unwrap_or_default())
+}
+
+pub struct Session<Question> {
+    child: Child,
+    timeout: Duration,
+    questions: PhantomData<Question>,
+}
+
+impl<Question: Serialize + DeserializeOwned> Session<Question> {
+    /// `load` and `answer` run in the child.
+    pub fn start<Driver>(
+        timeout: Duration,
+        load: impl FnOnce() -> std::result::Result<Driver, DriverError>,
+        answer: impl Fn(&mut Driver, Question) -> Reply,
+    ) -> Result<Self> {
+        let child = Child::spawn(None, |socket| {
+            let mut driver = load();
+            for line in BufReader::new(&socket).lines().map_while(std::io::Result::ok) {
+                let Ok(question) = serde_json::from_str(&line) else { break };
+                let reply = driver
+                    .as_mut()
+                    .map_err(|error| error.clone())
+                    .and_then(|driver| answer(driver, question));
+                let json = reply
+                    .unwrap_or_else(|error| serde_json::to_string(&Err::<(), _>(error)).unwrap_or_default());
+                let _ = (&socket).write_all(format!("{json}\n").as_bytes());
+            }
+            // Unloading a driver gains nothing, and may hang.
+            std::mem::forget(driver);
+        });
+        let child = child.map_err(|error| DriverError::NoChild(error.to_string()))?;
+        Ok(Self { child, timeout, questions: PhantomData })
+    }
+
+    /// After a hang or a crash the child is gone, and the session is of no more use.
+    pub fn ask<Answer: DeserializeOwned>(
+        &mut self,
+        question: &Question,
+        vigil: &mut Vigil,
+    ) -> Result<Answer> {
+        let line = format!("{}\n", serde_json::to_string(question).unwrap_or_default());
+        let _ = self.child.socket.write_all(line.as_bytes());
+        let deadline = Instant::now() + self.timeout;
+        let (mut received, mut buffer) = (Vec::new(), [0; 8192]);
+        while received.last() != Some(&b'\n') {
+            if vigil.wait(&[self.child.socket.as_fd()], deadline)? == Wake::Timeout {
+                self.end()?;
+                return Err(DriverError::Hung(self.timeout).into());
+            }
+            match self.child.socket.read(&mut buffer) {
+                Ok(length @ 1..) => received.extend_from_slice(&buffer[..length]),
+                _ => break,
+            }
+        }
+        match serde_json::from_slice::<std::result::Result<Answer, DriverError>>(&received) {
+            Ok(answer) => Ok(answer?),
+            Err(_) => {
+                Err(DriverError::Crashed(self.end()?.map_or("an early exit", Signal::as_str).into()).into())
+            }
+        }
+    }
+
+    /// The command must not inherit a child, so one that will not die is an error.
+    pub fn end(&mut self) -> Result<Option<Signal>> {
+        Ok(self.child.end().map_err(DriverError::Unkillable)?)
+    }
+}

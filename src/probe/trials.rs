@@ -1,0 +1,220 @@
+//! What only CUDA can tell: whether a context fits, whether a pair works, and its own order.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::cuda::{self, Call, Context, Cuda};
+use super::session::{Session, reply};
+use crate::error::{DriverError, Error, Library, Result};
+use crate::model::devices::uuid_starts_with;
+use crate::model::machine::Machine;
+use crate::model::refusal::{CUDA_OUT_OF_MEMORY, ContextFailure};
+use crate::model::topology::Trial;
+use crate::sys::vigil::Vigil;
+
+const CHECKED_BYTES: usize = 1 << 20;
+/// Enough that a copy's fixed cost does not hide the link's speed.
+const TIMED_BYTES: usize = 64 << 20;
+
+/// What cuInit gives for a fault of the installation, and not of one GPU.
+const BAD_INSTALLATION: [u32; 7] = [cuda::STUB_LIBRARY, 35, 36, 500, 802, 803, 804];
+
+/// How hard a pair is tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rigour {
+    Enable,
+    Copy,
+    /// Copy, and measure the speed.
+    Time,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PairResult {
+    pub trial: Trial,
+    /// Bytes a second, in the slower direction.
+    pub bandwidth: Option<f64>,
+}
+
+/// The devices in CUDA's default order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listing {
+    /// A UUID's digits, and total memory.
+    devices: Vec<(String, u64)>,
+    pub shadowed_by_stub: bool,
+}
+
+impl Listing {
+    /// Each device's position and total memory.
+    pub fn devices<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = (Option<usize>, u64)> {
+        let position = |digits: &str| machine.gpus.iter().position(|gpu| uuid_starts_with(&gpu.uuid, digits));
+        self.devices.iter().map(move |(digits, total)| (position(digits), *total))
+    }
+
+    pub fn uuids(&self, machine: &Machine) -> Vec<String> {
+        self.devices(machine)
+            .map(|(position, _)| position.map_or("unknown".into(), |at| machine.gpus[at].uuid.clone()))
+            .collect()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Question {
+    Ready,
+    List,
+    Context(usize),
+    Pair(usize, usize, Rigour),
+    Release,
+}
+
+struct Driver {
+    cuda: Cuda,
+    contexts: BTreeMap<usize, Context>,
+}
+
+fn start(mask: Option<&str>, timeout: Duration) -> Result<Session<Question>> {
+    let load = || Ok(Driver { cuda: Cuda::load(mask)?, contexts: BTreeMap::new() });
+    Session::start(timeout, load, |driver: &mut Driver, question| match question {
+        Question::Ready => reply(Ok(())),
+        Question::List => reply(
+            driver.list().map_err(|code| DriverError::Failed(Library::Cuda, "cuDeviceGet".into(), code)),
+        ),
+        Question::Context(ordinal) => reply(Ok(driver.context(ordinal).and_then(Context::free_memory))),
+        Question::Pair(a, b, rigour) => reply(Ok(driver.try_pair(a, b, rigour))),
+        Question::Release => {
+            reply(Ok(std::mem::take(&mut driver.contexts).into_values().try_for_each(Context::release)))
+        }
+    })
+}
+
+/// It makes no context.
+pub fn list(timeout: Duration, vigil: &mut Vigil) -> Result<Listing> {
+    let mut session = start(None, timeout)?;
+    let listing = session.ask(&Question::List, vigil)?;
+    session.end()?;
+    Ok(listing)
+}
+
+/// Real contexts on some GPUs, which are named by their place in the list.
+pub struct Bench {
+    session: Session<Question>,
+    /// What cuInit gave, if it failed on account of these GPUs.
+    refused: Option<u32>,
+}
+
+impl Bench {
+    pub fn start(uuids: &[&str], timeout: Duration, vigil: &mut Vigil) -> Result<Self> {
+        let mut session = start(Some(&uuids.join(",")), timeout)?;
+        let refused = match session.ask::<()>(&Question::Ready, vigil) {
+            Err(Error::Driver(DriverError::Failed(_, _, code))) if !BAD_INSTALLATION.contains(&code) => {
+                Some(code)
+            }
+            other => other.map(|()| None)?,
+        };
+        Ok(Self { session, refused })
+    }
+
+    /// The bytes that are free once the context is there.
+    pub fn context(
+        &mut self,
+        place: usize,
+        vigil: &mut Vigil,
+    ) -> Result<std::result::Result<u64, ContextFailure>> {
+        if let Some(code) = self.refused {
+            return Ok(Err(ContextFailure::Code(code)));
+        }
+        match self.session.ask::<Call<u64>>(&Question::Context(place), vigil) {
+            Err(Error::Driver(DriverError::Hung(_))) => Ok(Err(ContextFailure::Hung)),
+            Err(Error::Driver(DriverError::Crashed(_))) => Ok(Err(ContextFailure::Crashed)),
+            other => Ok(other?.map_err(ContextFailure::Code)),
+        }
+    }
+
+    /// After `Hung` or `Crashed` the bench is of no more use.
+    pub fn pair(&mut self, a: usize, b: usize, rigour: Rigour, vigil: &mut Vigil) -> Result<PairResult> {
+        let trial = match self.session.ask(&Question::Pair(a, b, rigour), vigil) {
+            Err(Error::Driver(DriverError::Hung(_))) => Trial::Hung,
+            Err(Error::Driver(DriverError::Crashed(_))) => Trial::Crashed,
+            other => return other,
+        };
+        Ok(PairResult { trial, bandwidth: None })
+    }
+
+    /// Returns once the contexts' memory is back.
+    pub fn end(mut self, vigil: &mut Vigil) -> Result<()> {
+        match self.session.ask::<Call<()>>(&Question::Release, vigil) {
+            Err(error @ (Error::Interrupted | Error::Driver(DriverError::Unkillable(_)))) => Err(error),
+            _ => self.session.end().map(drop),
+        }
+    }
+}
+
+impl Driver {
+    fn list(&self) -> Call<Listing> {
+        let device = |ordinal| Ok((self.cuda.uuid(ordinal)?, self.cuda.total_memory(ordinal)?));
+        Ok(Listing {
+            devices: (0..self.cuda.count()?).map(device).collect::<Call<_>>()?,
+            shadowed_by_stub: self.cuda.shadowed,
+        })
+    }
+
+    fn context(&mut self, ordinal: usize) -> Call<Context> {
+        if let Some(&context) = self.contexts.get(&ordinal) {
+            return Ok(context);
+        }
+        let context = self.cuda.retain(ordinal)?;
+        self.contexts.insert(ordinal, context);
+        Ok(context)
+    }
+
+    fn try_pair(&mut self, a: usize, b: usize, rigour: Rigour) -> PairResult {
+        let outcome = self.context(a).and_then(|a| {
+            let b = self.context(b)?;
+            let outcome =
+                a.enable_peer(b).and_then(|()| b.enable_peer(a)).and_then(|()| exercise(a, b, rigour));
+            // The next pair needs the slots.
+            let _ = (a.disable_peer(b), b.disable_peer(a));
+            outcome
+        });
+        let failed = |code| {
+            if matches!(code, cuda::TOO_MANY_PEERS | CUDA_OUT_OF_MEMORY) {
+                Trial::NoSlot
+            } else {
+                Trial::Refused(code)
+            }
+        };
+        outcome.unwrap_or_else(|code| PairResult { trial: failed(code), bandwidth: None })
+    }
+}
+
+/// Copies between two contexts whose peer access is enabled, both ways.
+fn exercise(a: Context, b: Context, rigour: Rigour) -> Call<PairResult> {
+    if rigour == Rigour::Enable {
+        return Ok(PairResult { trial: Trial::Enabled, bandwidth: None });
+    }
+    let length = if rigour == Rigour::Time { TIMED_BYTES } else { CHECKED_BYTES };
+    let (one, other) = (a.allocate(length)?, b.allocate(length)?);
+    let mut slowest = Duration::ZERO;
+    for (from, to, salt) in [(&one, &other, 0x5a), (&other, &one, 0xa5)] {
+        // A prime period, so that data that lands at a wrong offset shows too.
+        let mut pattern =
+            (0..251u8).map(|byte| byte ^ salt).collect::<Vec<u8>>().repeat(length.div_ceil(251));
+        pattern.truncate(length);
+        from.write(&pattern)?;
+        from.copy_to(to)?;
+        if to.read()? != pattern {
+            return Ok(PairResult { trial: Trial::Corrupt, bandwidth: None });
+        }
+        if rigour == Rigour::Time {
+            let start = Instant::now();
+            from.copy_to(to)?;
+            slowest = slowest.max(start.elapsed());
+        }
+    }
+    Ok(PairResult {
+        trial: Trial::Copied,
+        bandwidth: (!slowest.is_zero()).then(|| length as f64 / slowest.as_secs_f64()),
+    })
+}
