@@ -1,0 +1,310 @@
+//! The command line: what was typed, checked with no look at the machine.
+#![forbid(unsafe_code)]
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::PossibleValuesParser;
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
+use clap_complete::Shell;
+
+use crate::error::{Error, Result};
+use crate::model::flags::{FLAGS, Flag, Setting, Takes};
+use crate::model::options::Format;
+use crate::model::text::{join, nearest, printable, quoted};
+use crate::model::units::parse_duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Prolog,
+    TaskProlog,
+    Epilog,
+}
+
+pub const HOOKS: [(&str, Hook); 3] =
+    [("prolog", Hook::Prolog), ("task-prolog", Hook::TaskProlog), ("epilog", Hook::Epilog)];
+
+#[derive(Debug)]
+pub enum Action {
+    Launch {
+        command: Vec<OsString>,
+    },
+    Explain {
+        command: Vec<OsString>,
+        json: bool,
+    },
+    Status {
+        json: bool,
+    },
+    Reserve {
+        pid: Option<u32>,
+        duration: Option<Duration>,
+        format: Option<Format>,
+    },
+    Release {
+        lease: Option<String>,
+        format: Option<Format>,
+    },
+    Slurm {
+        hook: Hook,
+        drain: bool,
+    },
+    Doctor {
+        json: bool,
+        peers: bool,
+        log: Option<PathBuf>,
+    },
+    Snapshot,
+    /// Help, the version, or completions.
+    Print(String),
+}
+
+#[derive(Debug)]
+pub struct Invocation {
+    pub action: Action,
+    pub flags: Vec<Setting>,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  gpuwrap -- python train.py                  one GPU that nobody else has
+  gpuwrap -n 2 --mem 20G -- python train.py   two that peer, with room
+  mpirun -np 4 gpuwrap -- cp2k.psmp -i in     one for each rank
+  gpuwrap status                              who has what, and who waits";
+
+/// The flags of a subcommand that looks at the machine and claims nothing.
+const LOOKING: [&str; 2] = ["policy", "machine"];
+
+/// Each with its summary and its arguments, which are built only if it is used.
+type Subcommand = (&'static str, &'static str, fn(Command) -> Command);
+
+const SUBCOMMANDS: [Subcommand; 8] = [
+    ("explain", "Show what a launch would get now, and why; claim nothing", |explain| {
+        explain
+            .arg(json())
+            .args(FLAGS.iter().map(flag))
+            .arg(program().help("The command, for the policy's rules and --remap"))
+    }),
+    ("status", "Show the GPUs, their holders, the queue, and use outside any lease", |status| {
+        status.arg(json()).args(only(&LOOKING))
+    }),
+    ("reserve", "Hold GPUs for a shell or a notebook: eval \"$(gpuwrap reserve)\"", |reserve| {
+        let pid = Arg::new("pid").long("pid").value_name("PID").value_parser(value_parser!(u32).range(1..));
+        let duration = Arg::new("for").long("for").value_name("DURATION").value_parser(parse_duration);
+        reserve
+            .arg(pid.help("Hold until this process ends, in place of the calling shell"))
+            .arg(duration.help("Hold for at most this long"))
+            .arg(format())
+            .args(FLAGS.iter().map(flag))
+    }),
+    ("release", "End a lease: eval \"$(gpuwrap release)\"", |release| {
+        let lease =
+            Arg::new("lease").value_name("LEASE").help("Its id, or the start of it (default: GPUWRAP_LEASE)");
+        release.arg(lease).arg(format()).args(only(&["policy", "machine", "quiet"]))
+    }),
+    ("slurm", "Act as Slurm's Prolog, TaskProlog or Epilog", |slurm| {
+        let hook =
+            Arg::new("hook").value_name("HOOK").required(true).value_parser(HOOKS.map(|(name, _)| name));
+        slurm
+            .arg(hook.help("The hook that is running"))
+            .arg(switch("drain", "Fail, and so drain the node, when one of the job's GPUs is broken"))
+            .args(FLAGS.iter().map(flag))
+    }),
+    ("doctor", "Check the machine, its pairs or a failed job's log", |doctor| {
+        let log = Arg::new("log")
+            .long("log")
+            .value_name("FILE")
+            .value_parser(value_parser!(PathBuf))
+            .value_hint(ValueHint::FilePath);
+        doctor
+            .arg(json())
+            .arg(switch("try-pairs", "Lease the free GPUs, and try and time each pair").long("peers"))
+            .arg(
+                log.conflicts_with("try-pairs")
+                    .help("Explain the GPU failures in a job's output; - is standard input"),
+            )
+            .args(only(&["devices", "exclude", "policy", "machine"]))
+    }),
+    ("snapshot", "Print this machine as a file for --machine", |snapshot| snapshot.args(only(&LOOKING))),
+    ("completions", "Print a shell's completion script", |completions| {
+        completions.arg(
+            Arg::new("shell")
+                .value_name("SHELL")
+                .required(true)
+                .value_parser(["bash", "zsh", "fish"])
+                .help("The shell"),
+        )
+    }),
+];
+
+pub fn is_subcommand(word: &str) -> bool {
+    SUBCOMMANDS.iter().any(|(name, ..)| *name == word)
+}
+
+pub fn command() -> Command {
+    let subcommand = |(name, about, arguments): Subcommand| {
+        Command::new(name).about(about).args_override_self(true).defer(arguments)
+    };
+    let listed = join(SUBCOMMANDS.iter().map(|(name, about, _)| format!("  {name:12} {about}")), "\n");
+    Command::new("gpuwrap")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about("Give a command GPUs that work and that nobody else has, then become it")
+        .override_usage("gpuwrap [OPTIONS] [--] COMMAND [ARG...]")
+        .help_template("{before-help}{usage-heading} {usage}\n\n{options}{after-help}")
+        .before_help(EXAMPLES)
+        .after_help(format!(
+            "Subcommands: {}\nEvery option: gpuwrap --help, or man gpuwrap",
+            join(SUBCOMMANDS.map(|(name, ..)| name), " ")
+        ))
+        .after_long_help(format!(
+            "Subcommands, each with its own --help:\n{listed}\n\nThe manual: man gpuwrap, man gpuwrap-policy"
+        ))
+        .max_term_width(100)
+        .args_conflicts_with_subcommands(true)
+        .args_override_self(true)
+        .args(FLAGS.iter().map(|own| flag(own).hide_short_help(!own.common)))
+        .arg(program())
+        .subcommands(SUBCOMMANDS.map(subcommand))
+}
+
+fn program() -> Arg {
+    Arg::new("command")
+        .value_name("COMMAND")
+        .num_args(1..)
+        .trailing_var_arg(true)
+        .value_parser(value_parser!(OsString))
+        .value_hint(ValueHint::CommandWithArguments)
+}
+
+fn switch(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
+}
+
+fn json() -> Arg {
+    switch("json", "Print one JSON object")
+}
+
+fn format() -> Arg {
+    Arg::new("format")
+        .long("format")
+        .value_name("FORMAT")
+        .value_parser(PossibleValuesParser::new(Format::WORDS))
+        .help("The syntax to print (default: the calling shell's)")
+}
+
+fn only(names: &[&str]) -> impl Iterator<Item = Arg> {
+    FLAGS.iter().filter(|own| names.contains(&own.long)).map(flag)
+}
+
+fn flag(flag: &'static Flag) -> Arg {
+    let arg = Arg::new(flag.long).long(flag.long).short(flag.short).help(flag.summary);
+    let arg = if flag.detail.is_empty() {
+        arg
+    } else {
+        arg.long_help(format!("{}. {}", flag.summary, flag.detail))
+    };
+    match flag.takes {
+        Takes::Nothing => arg.action(ArgAction::SetTrue),
+        Takes::Value(name) => arg.value_name(name).allow_negative_numbers(true),
+        Takes::Path(name) => arg.value_name(name).value_hint(ValueHint::FilePath),
+        Takes::List(name) => arg
+            .value_name(name)
+            .action(ArgAction::Append)
+            .allow_negative_numbers(true)
+            .allow_hyphen_values(flag.long == "remap"),
+        Takes::OneOf(words) => {
+            arg.value_name("WORD").value_parser(PossibleValuesParser::new(words)).ignore_case(true)
+        }
+    }
+}
+
+/// The flags that were given, in the order typed, so that a later one wins.
+fn settings(matches: &ArgMatches) -> Result<Vec<Setting>> {
+    let typed = matches
+        .ids()
+        .filter(|id| matches.value_source(id.as_str()) == Some(clap::parser::ValueSource::CommandLine));
+    let mut flags: Vec<&Flag> = typed.filter_map(|id| FLAGS.iter().find(|flag| id == flag.long)).collect();
+    flags.sort_by_key(|flag| matches.index_of(flag.long));
+    let setting = |flag: &'static Flag| {
+        let value = match flag.takes {
+            Takes::Nothing => "true".into(),
+            _ => join(matches.get_many::<String>(flag.long).into_iter().flatten(), ","),
+        };
+        flag.with(value.clone()).map_err(|problem| {
+            Error::Misuse(format!("--{} {} is not valid: {problem}", flag.long, quoted(&value)))
+        })
+    };
+    flags.into_iter().map(setting).collect()
+}
+
+/// For an unknown option clap would advise passing it to the command, which is seldom meant.
+fn misuse(error: &clap::Error, arguments: &[OsString]) -> Error {
+    let mut top = command();
+    top.build();
+    let command = arguments.get(1).and_then(|word| top.find_subcommand(word)).unwrap_or(&top);
+    let unknown = error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
+    Error::Misuse(match unknown.map(ToString::to_string).filter(|word| word.starts_with('-')) {
+        Some(word) => {
+            let known = command.get_arguments().filter_map(Arg::get_long);
+            let nearest = nearest(word.trim_start_matches('-'), known).unwrap_or("help");
+            format!("there is no option {}; the nearest is --{nearest}, and --help lists all", quoted(&word))
+        }
+        None => join(error.to_string().trim_start_matches("error: ").lines().map(printable), "\n"),
+    })
+}
+
+pub fn parse(arguments: &[OsString]) -> Result<Invocation> {
+    let top = match command().try_get_matches_from(arguments) {
+        Ok(matches) => matches,
+        Err(shown) if !shown.use_stderr() => {
+            return Ok(Invocation { action: Action::Print(shown.to_string()), flags: Vec::new() });
+        }
+        Err(error) => return Err(misuse(&error, arguments)),
+    };
+    let (name, matches) = top.subcommand().unwrap_or(("", &top));
+    let text = |id| matches.get_one::<String>(id).cloned();
+    let format = || text("format").and_then(|word| word.parse().ok());
+    let program =
+        || matches.get_many::<OsString>("command").into_iter().flatten().cloned().collect::<Vec<_>>();
+    let action = match name {
+        "explain" => Action::Explain { command: program(), json: matches.get_flag("json") },
+        "status" => Action::Status { json: matches.get_flag("json") },
+        "reserve" => Action::Reserve {
+            pid: matches.get_one("pid").copied(),
+            duration: matches.get_one("for").copied(),
+            format: format(),
+        },
+        "release" => Action::Release { lease: text("lease"), format: format() },
+        "slurm" => {
+            let hook = HOOKS.into_iter().find(|(name, _)| text("hook").as_deref() == Some(name));
+            Action::Slurm {
+                hook: hook.map_or(Hook::Prolog, |(_, hook)| hook),
+                drain: matches.get_flag("drain"),
+            }
+        }
+        "doctor" => Action::Doctor {
+            json: matches.get_flag("json"),
+            peers: matches.get_flag("try-pairs"),
+            log: matches.get_one("log").cloned(),
+        },
+        "snapshot" => Action::Snapshot,
+        "completions" => Action::Print(completions(
+            text("shell").and_then(|shell| shell.parse().ok()).unwrap_or(Shell::Bash),
+        )),
+        _ if program().is_empty() => {
+            return Err(Error::Misuse(
+                "no command was given; write gpuwrap [OPTIONS] -- COMMAND, or see gpuwrap -h".into(),
+            ));
+        }
+        _ => Action::Launch { command: program() },
+    };
+    Ok(Invocation { action, flags: settings(matches)? })
+}
+
+fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command(), "gpuwrap", &mut script);
+    String::from_utf8_lossy(&script).into()
+}

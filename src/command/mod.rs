@@ -1,0 +1,70 @@
+//! The wiring: a file for each subcommand, and the steps that they share.
+#![forbid(unsafe_code)]
+
+mod acquire;
+mod doctor;
+mod explain;
+mod hardware;
+mod launch;
+mod output;
+mod progress;
+mod ranks;
+mod release;
+mod reserve;
+mod site;
+mod slurm;
+mod snapshot;
+mod status;
+mod verify;
+mod wait;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::cli::{self, Action, HOOKS, Invocation};
+use crate::error::{Error, FAILED, Result};
+use crate::model::env::Env;
+use crate::sys::{self, signals::Inherited};
+
+/// Returns the exit status, unless the process becomes a command.
+pub fn run(arguments: Vec<Vec<u8>>, environment: Vec<Vec<u8>>) -> u8 {
+    sys::fill_closed_stdio();
+    let signals = Inherited::take_over();
+    let arguments: Vec<OsString> = arguments.into_iter().map(OsString::from_vec).collect();
+    let word = |at: usize| arguments.get(at).and_then(|word| word.to_str()).unwrap_or_default();
+    let work = || {
+        let invocation = cli::parse(&arguments).inspect_err(|error| {
+            if matches!(word(1), "reserve" | "release") {
+                output::print_failure(
+                    error,
+                    arguments.iter().any(|word| word == "json" || word == "--format=json"),
+                );
+            }
+        })?;
+        dispatch(invocation, Env(environment), &signals)
+    };
+    // A panic must not reach the C `main`, which would abort.
+    let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Error::Reported(FAILED)));
+    let is_hook =
+        word(1) == "slurm" && arguments.iter().any(|word| HOOKS.iter().any(|(name, _)| word == name));
+    outcome.unwrap_or_else(|error| {
+        output::complain(&error);
+        // A hook that fails drains the node or ends the task, and no error of ours is worth that.
+        if is_hook { 0 } else { error.status() }
+    })
+}
+
+fn dispatch(Invocation { action, flags }: Invocation, env: Env, signals: &Inherited) -> Result<u8> {
+    match action {
+        Action::Launch { command } => launch::run(&flags, command, env, signals).map(|never| match never {}),
+        Action::Explain { command, json } => explain::run(&flags, command, env, json),
+        Action::Status { json } => status::run(&flags, env, json),
+        Action::Reserve { pid, duration, format } => reserve::run(&flags, env, pid, duration, format),
+        Action::Release { lease, format } => release::run(&flags, env, lease, format),
+        Action::Slurm { hook, drain } => slurm::run(hook, &flags, env, drain),
+        Action::Doctor { json, peers, log } => doctor::run(&flags, env, json, peers, log.as_deref()),
+        Action::Snapshot => snapshot::run(&flags, env),
+        Action::Print(text) => output::print(&text).map(|()| 0),
+    }
+}

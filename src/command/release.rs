@@ -1,0 +1,90 @@
+//! `gpuwrap release`.
+
+use super::output;
+use super::site::Site;
+use crate::error::{Error, Result};
+use crate::input::{request, shell};
+use crate::model::env::{self, Env};
+use crate::model::flags::Setting;
+use crate::model::lease::{Kind, Lease};
+use crate::model::options::Format;
+use crate::model::text::quoted;
+use crate::plan::scope;
+use crate::report::{self, layout::gpus};
+use crate::sys::vigil::Vigil;
+
+/// A shorter start of an id is more likely a GPU's index.
+const SHORTEST_ID: usize = 4;
+
+pub fn run(flags: &[Setting], env: Env, named: Option<String>, format: Option<Format>) -> Result<u8> {
+    let format = format.unwrap_or_else(shell::format);
+    release(flags, env, named, format)
+        .inspect_err(|error| output::print_failure(error, format == Format::Json))
+        .map(|()| 0)
+}
+
+fn release(flags: &[Setting], env: Env, named: Option<String>, format: Format) -> Result<()> {
+    let request = request::to_look(flags, env)?;
+    let (own, reservation) = (request.env.text(env::LEASE), scope::reservation(&request.env));
+    let id = named.clone().or(own).or(reservation.as_ref().map(|restore| restore.lease.clone()));
+    let id = id.ok_or_else(|| {
+        Error::Misuse("GPUWRAP_LEASE is not set; name the lease, as gpuwrap status shows it".into())
+    })?;
+    let reservation = reservation
+        .filter(|restore| restore.lease.starts_with(&id) && (named.is_none() || id.len() >= SHORTEST_ID));
+
+    let mut vigil = Vigil::default();
+    let mut site = Site::open(&request, &mut vigil)?;
+    if let Some(restore) = reservation.as_ref().filter(|_| request.options.machine.is_none()) {
+        site.ledger = site.ledger.in_namespace(restore.namespace)?;
+    }
+    let view = site.ledger.read()?;
+    let matching: Vec<&Lease> =
+        view.leases.iter().filter(|lease| id.len() >= SHORTEST_ID && lease.id.starts_with(&id)).collect();
+    match matching[..] {
+        [lease] => {
+            check_owner(lease, request.uid)?;
+            site.ledger.end(&view, lease)?;
+            output::inform(
+                &request,
+                &format!("released lease {} of {}", report::short_id(lease), gpus(lease.uuids.len())),
+            );
+        }
+        [] if named.is_none() || reservation.is_some() => {
+            output::inform(&request, "the lease had already ended")
+        }
+        [] => {
+            return Err(Error::Misuse(format!(
+                "there is no lease {}; gpuwrap status shows their ids",
+                quoted(&id)
+            )));
+        }
+        _ => {
+            return Err(Error::Misuse(format!(
+                "several leases begin with {}; give more of the id",
+                quoted(&id)
+            )));
+        }
+    }
+    let released = matching.first().map(|lease| lease.id.as_str());
+    output::print(&report::shell::script(
+        &reservation.map(|restore| restore.before).unwrap_or_default(),
+        released,
+        format,
+    ))
+}
+
+fn check_owner(lease: &Lease, uid: u32) -> Result<()> {
+    let id = report::short_id(lease);
+    match lease.kind {
+        _ if uid == 0 => Ok(()),
+        Kind::Job => Err(Error::Misuse(format!(
+            "lease {id} is a Slurm job's, and ends with the job; only root can release it"
+        ))),
+        _ if lease.uid == uid => Ok(()),
+        _ => Err(Error::Misuse(format!(
+            "lease {id} belongs to {}; only its owner or root can release it",
+            output::viewer().user(lease.uid)
+        ))),
+    }
+}

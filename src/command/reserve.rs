@@ -1,0 +1,73 @@
+//! `gpuwrap reserve`: a lease for a process that is already running.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use super::acquire::{Tenure, obtain};
+use super::{launch, output};
+use crate::error::{Error, Result};
+use crate::input::{request, shell};
+use crate::lease::process::Processes;
+use crate::model::env::{self, Changes, Env};
+use crate::model::flags::Setting;
+use crate::model::lease::{Kind, Restore};
+use crate::model::options::Format;
+use crate::plan::environment::Outlook;
+use crate::report;
+use crate::sys::vigil::Vigil;
+
+pub fn run(
+    flags: &[Setting],
+    env: Env,
+    pid: Option<u32>,
+    duration: Option<Duration>,
+    format: Option<Format>,
+) -> Result<u8> {
+    let format = format.unwrap_or_else(shell::format);
+    // Even an interrupted reservation must print a command that fails.
+    let mut vigil = Vigil::default();
+    vigil.hold_interrupts();
+    let outcome = holder(pid, duration).and_then(|tenure| reserve(flags, env, &tenure, format, &mut vigil));
+    outcome.inspect_err(|error| output::print_failure(error, format == Format::Json)).map(|()| 0)
+}
+
+fn holder(pid: Option<u32>, duration: Option<Duration>) -> Result<Tenure> {
+    let processes = Processes::new();
+    let pid = pid
+        .or_else(|| shell::calling_shell(&processes).map(|shell| shell.pid))
+        .unwrap_or_else(std::os::unix::process::parent_id);
+    if processes.identify(pid).is_none() {
+        return Err(Error::Misuse(format!(
+            "there is no process {pid} to hold the GPUs for; name one with --pid"
+        )));
+    }
+    let program = processes.stat(pid).map_or("reserved".into(), |stat| stat.name);
+    Ok(Tenure { kind: Kind::Reservation, pid: Some(pid), program, duration, group: None })
+}
+
+fn reserve(flags: &[Setting], env: Env, tenure: &Tenure, format: Format, vigil: &mut Vigil) -> Result<()> {
+    let mut request = request::to_claim(flags, Vec::new(), env, |_| Ok(None))?;
+    let held = obtain(&mut request, tenure, vigil)?;
+    let outlook = Outlook::new(&request, &held.grant);
+    let variables = outlook.variables(Some(held.lease_id()));
+
+    let names = variables.iter().map(|(name, _)| name.as_str()).chain([env::RESTORE]);
+    let before = names.map(|name| (name.into(), request.env.get(name).map(Into::into))).collect();
+    let namespace = held.claim.as_ref().and_then(|claim| claim.namespace());
+    let restore = Restore { lease: held.lease_id().into(), mask: outlook.mask(), before, namespace };
+    let all = variables.iter().cloned().chain([(env::RESTORE.into(), restore.encode())]);
+    let changes: Changes = all.map(|(name, value)| (name, Some(value))).collect();
+
+    launch::announce(&request, &held, &variables);
+    output::print(&report::shell::script(&changes, Some(held.lease_id()), format))?;
+    if std::io::stdout().is_terminal() && format != Format::Json {
+        output::inform(
+            &request,
+            "the GPUs are held, but this shell's variables are unchanged: run the lines above, or next time eval \"$(gpuwrap reserve)\"",
+        );
+    }
+    if let Some(claim) = held.claim {
+        claim.leave_standing();
+    }
+    Ok(())
+}
