@@ -40,14 +40,7 @@ fn compile(profile: &str, folder: &str) -> Artifacts {
     let target = env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
     let target = workspace.join(target).join("gpusim");
     let output = Command::new(env::var_os("CARGO").unwrap_or(env!("CARGO").into()))
-        .args([
-            "build",
-            "--quiet",
-            "--package",
-            "gpusim",
-            "--profile",
-            profile,
-        ])
+        .args(["build", "--quiet", "--package", "gpusim", "--profile", profile])
         .args(["--lib", "--bins", "--examples", "--target-dir"])
         .arg(&target)
         .current_dir(workspace)
@@ -70,10 +63,7 @@ fn link(dir: PathBuf, library: &str) -> PathBuf {
     // cudarc tries `libcuda.so` first: without that name, a real driver would win.
     for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"] {
         if let Err(error) = symlink(library, dir.join(name)) {
-            assert!(
-                error.kind() == ErrorKind::AlreadyExists,
-                "cannot link {name}: {error}"
-            );
+            assert!(error.kind() == ErrorKind::AlreadyExists, "cannot link {name}: {error}");
         }
     }
     dir

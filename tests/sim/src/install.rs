@@ -36,10 +36,7 @@ pub fn calls(dir: impl AsRef<Path>) -> Vec<LoggedCall> {
     let log = fs::read_to_string(dir.as_ref().join(files::CALLS)).expect("an installed machine");
     let parse = |line: &str| {
         let (pid, name) = line.strip_suffix('\n')?.split_once(' ')?;
-        Some(LoggedCall {
-            pid: pid.parse().ok()?,
-            name: name.into(),
-        })
+        Some(LoggedCall { pid: pid.parse().ok()?, name: name.into() })
     };
     log.split_inclusive('\n').filter_map(parse).collect()
 }

@@ -5,15 +5,8 @@ use crate::{Fault, Gpu, Level, Link, Machine, Mig, MigInstance, P2p, Pair, Proce
 impl Machine {
     /// Like GPUs on plain PCIe, where no pair can peer.
     pub fn new(count: usize, name: &str, memory_mib: u64) -> Self {
-        let gpu = Gpu {
-            name: name.into(),
-            memory_mib,
-            ..Gpu::default()
-        };
-        let mut machine = Self {
-            gpus: vec![gpu; count],
-            ..Self::default()
-        };
+        let gpu = Gpu { name: name.into(), memory_mib, ..Gpu::default() };
+        let mut machine = Self { gpus: vec![gpu; count], ..Self::default() };
         machine.assign_identities();
         machine
     }
@@ -57,10 +50,7 @@ impl Machine {
     pub fn pair(&mut self, a: usize, b: usize) -> &mut Link {
         let found = self.pairs.iter().position(|pair| pair.joins(a, b));
         let position = found.unwrap_or_else(|| {
-            self.pairs.push(Pair {
-                gpus: [a, b],
-                link: self.link,
-            });
+            self.pairs.push(Pair { gpus: [a, b], link: self.link });
             self.pairs.len() - 1
         });
         &mut self.pairs[position].link
@@ -68,18 +58,10 @@ impl Machine {
 
     /// Turns MIG on for one GPU, with like instances, and returns their UUIDs.
     pub fn split(&mut self, gpu: usize, count: u32, memory_mib: u64) -> Vec<String> {
-        let instance = |gpu_instance| MigInstance {
-            gpu_instance,
-            memory_mib,
-            ..MigInstance::default()
-        };
+        let instance = |gpu_instance| MigInstance { gpu_instance, memory_mib, ..MigInstance::default() };
         self.gpus[gpu].mig = Mig::On((1..=count).map(instance).collect());
         self.assign_identities();
-        self.gpus[gpu]
-            .instances()
-            .iter()
-            .map(|instance| instance.uuid.clone())
-            .collect()
+        self.gpus[gpu].instances().iter().map(|instance| instance.uuid.clone()).collect()
     }
 
     /// Makes every call of this name fail.
@@ -110,24 +92,15 @@ impl Gpu {
 
 impl Process {
     pub fn compute(used_mib: u64) -> Self {
-        Self {
-            used_mib,
-            ..Self::default()
-        }
+        Self { used_mib, ..Self::default() }
     }
 
     pub fn graphics(used_mib: u64) -> Self {
-        Self {
-            graphics: true,
-            ..Self::compute(used_mib)
-        }
+        Self { graphics: true, ..Self::compute(used_mib) }
     }
 
     /// A compute process in another PID namespace.
     pub fn hidden(used_mib: u64) -> Self {
-        Self {
-            hidden: true,
-            ..Self::compute(used_mib)
-        }
+        Self { hidden: true, ..Self::compute(used_mib) }
     }
 }

@@ -26,19 +26,8 @@ extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, out: Option<&mut Memory
         if out.version != version {
             return Err(ARGUMENT_VERSION_MISMATCH);
         }
-        let Memory {
-            total,
-            reserved,
-            used,
-            free,
-        } = memory(call, device)?;
-        *out = MemoryV2 {
-            version,
-            total,
-            reserved,
-            free,
-            used,
-        };
+        let Memory { total, reserved, used, free } = memory(call, device)?;
+        *out = MemoryV2 { version, total, reserved, free, used };
         Ok(())
     })
 }

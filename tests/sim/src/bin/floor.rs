@@ -20,11 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // SAFETY: NVML's initialisers ask nothing of the caller.
     let nvml = unsafe { Library::new("libnvidia-ml.so.1") }?;
     let uuid = emptiest(&nvml)?;
-    Err(Command::new(program)
-        .args(argv)
-        .env("CUDA_VISIBLE_DEVICES", uuid)
-        .exec()
-        .into())
+    Err(Command::new(program).args(argv).env("CUDA_VISIBLE_DEVICES", uuid).exec().into())
 }
 
 fn emptiest(nvml: &Library) -> Result<String, Box<dyn Error>> {
@@ -32,15 +28,12 @@ fn emptiest(nvml: &Library) -> Result<String, Box<dyn Error>> {
     // SAFETY: the signatures are those of nvml.h, and every pointer is to a live local.
     unsafe {
         let init = nvml.get::<unsafe extern "C" fn() -> u32>("nvmlInit_v2")?;
-        let get_count =
-            nvml.get::<unsafe extern "C" fn(*mut u32) -> u32>("nvmlDeviceGetCount_v2")?;
-        let get_handle = nvml.get::<unsafe extern "C" fn(u32, *mut Handle) -> u32>(
-            "nvmlDeviceGetHandleByIndex_v2",
-        )?;
-        let get_uuid =
-            nvml.get::<unsafe extern "C" fn(Handle, *mut u8, u32) -> u32>("nvmlDeviceGetUUID")?;
-        let get_memory = nvml
-            .get::<unsafe extern "C" fn(Handle, *mut [u64; 3]) -> u32>("nvmlDeviceGetMemoryInfo")?;
+        let get_count = nvml.get::<unsafe extern "C" fn(*mut u32) -> u32>("nvmlDeviceGetCount_v2")?;
+        let get_handle =
+            nvml.get::<unsafe extern "C" fn(u32, *mut Handle) -> u32>("nvmlDeviceGetHandleByIndex_v2")?;
+        let get_uuid = nvml.get::<unsafe extern "C" fn(Handle, *mut u8, u32) -> u32>("nvmlDeviceGetUUID")?;
+        let get_memory =
+            nvml.get::<unsafe extern "C" fn(Handle, *mut [u64; 3]) -> u32>("nvmlDeviceGetMemoryInfo")?;
 
         let mut count = 0;
         if init() != 0 || get_count(&mut count) != 0 {

@@ -52,9 +52,7 @@ fn options() -> Outcome<Options> {
     let mut args = env::args().skip(1);
     while let Some(arg) = args.next() {
         match arg.as_str() {
-            "--alloc" => {
-                options.alloc = args.next().and_then(|mib| mib.parse().ok()).ok_or(USAGE)?
-            }
+            "--alloc" => options.alloc = args.next().and_then(|mib| mib.parse().ok()).ok_or(USAGE)?,
             "--fill" => options.fill = true,
             "--hold" => options.hold = true,
             _ => return Err(USAGE.into()),
@@ -101,9 +99,7 @@ fn allocate(library: &Library, options: &Options) -> Outcome {
         let (mut size, mut total) = (0, 0);
         cuda!(library, cuMemGetInfo_v2(&mut size => *mut usize, &mut total => *mut usize))?;
         // A real driver gives a little less than it calls free.
-        while size > 0
-            && cuda!(library, cuMemAlloc_v2(&mut address => *mut u64, size => usize)).is_err()
-        {
+        while size > 0 && cuda!(library, cuMemAlloc_v2(&mut address => *mut u64, size => usize)).is_err() {
             size = size.saturating_sub(2 * MIB);
         }
     }
@@ -140,8 +136,8 @@ fn check(library: &Library, call: &str, code: u32) -> Outcome {
     let mut text = ptr::null();
     // SAFETY: the signature is cuda.h's, and on success the text is a static C string.
     let name = unsafe {
-        let get_name = library
-            .get::<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>("cuGetErrorName")?;
+        let get_name =
+            library.get::<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>("cuGetErrorName")?;
         match get_name(code, &mut text) {
             0 => CStr::from_ptr(text).to_str()?,
             _ => "unrecognized error",

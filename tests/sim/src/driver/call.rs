@@ -31,16 +31,8 @@ pub fn run(name: &'static str, no_driver: u32, body: impl FnOnce(&Call) -> Reply
         Err(error) if error.kind() == ErrorKind::NotFound => return no_driver,
         Err(error) => return broken(format_args!("{}: {error}", files::MACHINE)),
     };
-    let call = Call {
-        name,
-        dir,
-        machine,
-        cost_ms: Cell::new(cost::of(name)),
-    };
-    let reply = call
-        .log()
-        .and_then(|()| suffer(call.machine.faults.get(name)))
-        .and_then(|()| body(&call));
+    let call = Call { name, dir, machine, cost_ms: Cell::new(cost::of(name)) };
+    let reply = call.log().and_then(|()| suffer(call.machine.faults.get(name))).and_then(|()| body(&call));
     if call.machine.costs {
         cost::pay(start, call.cost_ms.get());
     }
@@ -121,10 +113,6 @@ fn load(path: &Path) -> io::Result<Arc<Machine>> {
     let mut machine: Machine = serde_json::from_str(&io::read_to_string(&file)?)?;
     machine.assign_identities();
     let machine = Arc::new(machine);
-    *loaded = Some(Loaded {
-        _file: file,
-        stamp,
-        machine: machine.clone(),
-    });
+    *loaded = Some(Loaded { _file: file, stamp, machine: machine.clone() });
     Ok(machine)
 }

@@ -36,10 +36,7 @@ pub struct Memory {
 impl<'a> Device<'a> {
     pub fn whole(machine: &'a Machine) -> impl Iterator<Item = Self> {
         machine.gpus.iter().enumerate().map(|(position, gpu)| Self {
-            id: DeviceId {
-                gpu: position,
-                instance: None,
-            },
+            id: DeviceId { gpu: position, instance: None },
             gpu,
             instance: None,
         })
@@ -47,37 +44,24 @@ impl<'a> Device<'a> {
 
     pub fn find(machine: &'a Machine, id: DeviceId) -> Option<Self> {
         let whole = Self::whole(machine).nth(id.gpu)?;
-        id.instance
-            .map_or(Some(whole), |position| whole.instances().nth(position))
+        id.instance.map_or(Some(whole), |position| whole.instances().nth(position))
     }
 
     pub fn instances(self) -> impl Iterator<Item = Self> {
-        self.gpu
-            .instances()
-            .iter()
-            .enumerate()
-            .map(move |(position, instance)| Self {
-                id: DeviceId {
-                    instance: Some(position),
-                    ..self.id
-                },
-                instance: Some(instance),
-                ..self
-            })
+        self.gpu.instances().iter().enumerate().map(move |(position, instance)| Self {
+            id: DeviceId { instance: Some(position), ..self.id },
+            instance: Some(instance),
+            ..self
+        })
     }
 
     pub fn uuid(self) -> &'a str {
-        self.instance
-            .map_or(&self.gpu.uuid, |instance| &instance.uuid)
+        self.instance.map_or(&self.gpu.uuid, |instance| &instance.uuid)
     }
 
     /// The 32 digits of the UUID, in lower case.
     pub fn digits(self) -> String {
-        self.uuid()
-            .get(4..)
-            .unwrap_or_default()
-            .replace('-', "")
-            .to_lowercase()
+        self.uuid().get(4..).unwrap_or_default().replace('-', "").to_lowercase()
     }
 
     /// Both are compute instances of one GPU instance, or the same device.
@@ -88,9 +72,7 @@ impl<'a> Device<'a> {
 
     /// The described processes, then the running ones.
     pub fn users(self, call: &Call) -> Reply<Vec<User>> {
-        let described = self
-            .instance
-            .map_or(&self.gpu.processes, |mig| &mig.processes);
+        let described = self.instance.map_or(&self.gpu.processes, |mig| &mig.processes);
         let described = described.iter().map(|process| User {
             pid: process.pid,
             bytes: process.used_mib * MIB,
@@ -100,12 +82,7 @@ impl<'a> Device<'a> {
         let records = ledger::read(call).map_err(broken)?;
         let running = records.iter().filter_map(|record| {
             let bytes = *record.memory.get(self.uuid())?;
-            Some(User {
-                pid: record.pid,
-                bytes,
-                graphics: false,
-                hidden: false,
-            })
+            Some(User { pid: record.pid, bytes, graphics: false, hidden: false })
         });
         Ok(described.chain(running).collect())
     }
@@ -115,24 +92,13 @@ impl<'a> Device<'a> {
             Some(instance) => (instance.memory_mib * MIB, 0),
             None => (self.gpu.memory_mib * MIB, self.gpu.reserved_mib * MIB),
         };
-        let others = self
-            .instances()
-            .filter(|other| other.id != self.id && self.shares_memory_with(*other));
+        let others = self.instances().filter(|other| other.id != self.id && self.shares_memory_with(*other));
         let mut used = 0;
         for device in others.chain([self]) {
-            used += device
-                .users(call)?
-                .iter()
-                .map(|user| user.bytes)
-                .sum::<u64>();
+            used += device.users(call)?.iter().map(|user| user.bytes).sum::<u64>();
         }
         let reserved = reserved.min(total);
         let used = used.min(total - reserved);
-        Ok(Memory {
-            total,
-            reserved,
-            used,
-            free: total - reserved - used,
-        })
+        Ok(Memory { total, reserved, used, free: total - reserved - used })
     }
 }

@@ -59,8 +59,7 @@ fn occupant(call: &Call, slots: &File, slot: i64) -> io::Result<Option<Record>> 
     };
     let teardown = call.machine.teardown_ms;
     // A process that exits in order removes its record, perhaps since it was read here.
-    let lingers =
-        || teardown > 0 && ms_dead(&path, record.token) < teardown.into() && path.exists();
+    let lingers = || teardown > 0 && ms_dead(&path, record.token) < teardown.into() && path.exists();
     let counts = !record.memory.is_empty() && (is_locked(slots, record.token)? || lingers());
     Ok(counts.then_some(record))
 }
@@ -68,15 +67,10 @@ fn occupant(call: &Call, slots: &File, slot: i64) -> io::Result<Option<Record>> 
 /// The time since anyone first noticed this death. The note is a symbolic link, because a link
 /// is created together with its content.
 fn ms_dead(record: &Path, token: i64) -> u128 {
-    let now = SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_millis();
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
     let note = record.with_extension("dead");
     if let Ok(text) = fs::read_link(&note) {
-        let time = text
-            .to_str()
-            .and_then(|text| text.strip_prefix(&format!("{token}@")));
+        let time = text.to_str().and_then(|text| text.strip_prefix(&format!("{token}@")));
         if let Some(noticed) = time.and_then(|time| time.parse().ok()) {
             return now.saturating_sub(noticed);
         }
@@ -96,10 +90,7 @@ pub struct Account {
 impl Account {
     pub fn open(call: &Call) -> io::Result<Self> {
         files::make_dir(&call.dir.join(files::LEDGER))?;
-        let slots = files::open(
-            &call.dir.join(files::SLOTS),
-            File::options().read(true).write(true),
-        )?;
+        let slots = files::open(&call.dir.join(files::SLOTS), File::options().read(true).write(true))?;
         let mut slot = 0;
         loop {
             if try_lock(&slots, slot)? {
@@ -115,17 +106,8 @@ impl Account {
         let pid = process::id();
         let token = TURN + 1 + (RandomState::new().hash_one(pid) >> 2) as i64;
         range_lock(&slots, libc::F_OFD_SETLK, libc::F_WRLCK, token)?;
-        let record = Record {
-            token,
-            pid,
-            memory: BTreeMap::new(),
-            peers: Vec::new(),
-        };
-        Ok(Self {
-            slots,
-            path: record_path(call, slot),
-            record,
-        })
+        let record = Record { token, pid, memory: BTreeMap::new(), peers: Vec::new() };
+        Ok(Self { slots, path: record_path(call, slot), record })
     }
 
     /// Changes the record and publishes it. Writers take turns, so that two cannot both take the

@@ -115,12 +115,7 @@ pub struct Process {
 impl Default for Process {
     fn default() -> Self {
         // Above the kernel's highest pid, so that it is never some real process.
-        Self {
-            pid: 5_000_000,
-            used_mib: 518,
-            graphics: false,
-            hidden: false,
-        }
+        Self { pid: 5_000_000, used_mib: 518, graphics: false, hidden: false }
     }
 }
 

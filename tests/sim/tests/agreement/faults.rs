@@ -96,17 +96,7 @@ fn the_floor_makes_and_pays_for_its_few_calls() {
     assert!(start.elapsed() > Duration::from_millis(25));
     assert_eq!(mask, Ok(machine.gpus[1].uuid.clone()));
 
-    let each = [
-        "nvmlDeviceGetHandleByIndex_v2",
-        "nvmlDeviceGetUUID",
-        "nvmlDeviceGetMemoryInfo",
-    ];
-    let names: Vec<_> = gpusim::calls(&rig.0)
-        .into_iter()
-        .map(|call| call.name)
-        .collect();
-    assert_eq!(
-        names,
-        [&["nvmlInit_v2", "nvmlDeviceGetCount_v2"][..], &each, &each].concat()
-    );
+    let each = ["nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetUUID", "nvmlDeviceGetMemoryInfo"];
+    let names: Vec<_> = gpusim::calls(&rig.0).into_iter().map(|call| call.name).collect();
+    assert_eq!(names, [&["nvmlInit_v2", "nvmlDeviceGetCount_v2"][..], &each, &each].concat());
 }

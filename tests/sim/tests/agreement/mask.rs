@@ -24,10 +24,7 @@ fn masks_are_read_as_measured() {
     ] {
         check(masks, Ok(uuid.clone()));
     }
-    check(
-        "|-1|1|1,0|,0|[0]|\"0\"|'0'|all|none|NoDevFiles|cuda:0",
-        Err(100),
-    );
+    check("|-1|1|1,0|,0|[0]|\"0\"|'0'|all|none|NoDevFiles|cuda:0", Err(100));
     check("junk,{U}|GPU-|gpu-{digits}|{digits}| {U}", Err(100));
     check("0,0|0, 0|0 ,0|0abc,0|{U},{U}", Err(101));
     check(&format!("{uuid},{}", &uuid[..12]), Err(101));
@@ -54,10 +51,7 @@ fn unreachable_gpus_renumber_the_rest() {
     machine.gpus[0].access = Access::Hidden;
     machine.gpus[1].access = Access::Denied;
     machine.gpus[2].lost = Some(15);
-    assert_eq!(
-        Rig::new(&machine).masked("0"),
-        Ok(machine.gpus[3].uuid.clone())
-    );
+    assert_eq!(Rig::new(&machine).masked("0"), Ok(machine.gpus[3].uuid.clone()));
     machine.lost_breaks_cuda = true;
     assert_eq!(Rig::new(&machine).masked("0"), Err(999));
 }

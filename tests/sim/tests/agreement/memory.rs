@@ -9,14 +9,8 @@ use crate::rig::{Holder, MIB, Rig, context, h200, handle, inside, outcome};
 fn usage() -> [u64; 3] {
     let gpu = handle(0).expect("a GPU");
     let (mut v1, mut v2) = ([0; 3], [40 | (2 << 24), 0, 0, 0, 0]);
-    assert_eq!(
-        call!(nvmlDeviceGetMemoryInfo(gpu => usize, &mut v1 => *mut [u64; 3])),
-        0
-    );
-    assert_eq!(
-        call!(nvmlDeviceGetMemoryInfo_v2(gpu => usize, &mut v2 => *mut [u64; 5])),
-        0
-    );
+    assert_eq!(call!(nvmlDeviceGetMemoryInfo(gpu => usize, &mut v1 => *mut [u64; 3])), 0);
+    assert_eq!(call!(nvmlDeviceGetMemoryInfo_v2(gpu => usize, &mut v2 => *mut [u64; 5])), 0);
     [v2[2], v2[4], v1[2]].map(|bytes| bytes / MIB)
 }
 
@@ -92,14 +86,7 @@ fn one_of_many_gets_an_exclusive_gpu() {
     let rig = Rig::new(&machine);
     let spawn = |_| Holder::spawn(rig.victim().stderr(std::process::Stdio::null()));
     let mut racers: Vec<_> = (0..8).map(spawn).collect();
-    assert_eq!(
-        racers
-            .iter_mut()
-            .map(Holder::holds)
-            .filter(|won| *won)
-            .count(),
-        1
-    );
+    assert_eq!(racers.iter_mut().map(Holder::holds).filter(|won| *won).count(), 1);
     assert_eq!(rig.masked("0"), Err(46));
 }
 
@@ -109,10 +96,5 @@ fn state_does_not_grow() {
     for _ in 0..50 {
         drop(Holder::start(&mut rig.victim()));
     }
-    assert_eq!(
-        fs::read_dir(rig.0.join("ledger"))
-            .expect("a ledger")
-            .count(),
-        2
-    );
+    assert_eq!(fs::read_dir(rig.0.join("ledger")).expect("a ledger").count(), 2);
 }

@@ -13,10 +13,7 @@ fn nine_gpus_peer_and_ten_do_not() {
 #[test]
 fn processes_share_the_slots() {
     let rig = Rig::new(&Machine::k80(10));
-    let holder = Holder::start(
-        rig.victim()
-            .env("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7,8"),
-    );
+    let holder = Holder::start(rig.victim().env("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7,8"));
     assert!(rig.masked("0,1").is_ok());
     assert_eq!(rig.masked("9,0"), Err(711));
     drop(holder);
@@ -40,10 +37,7 @@ fn a_bad_pair_corrupts_only_direct_copies() {
     inside(&machine, |_| {
         let [(a, from), (b, to)] = [0, 1].map(|ordinal| {
             let (context, mut address) = (context(ordinal), 0);
-            assert_eq!(
-                call!(cuMemAlloc_v2(&mut address => *mut u64, 8 << 30 => usize)),
-                0
-            );
+            assert_eq!(call!(cuMemAlloc_v2(&mut address => *mut u64, 8 << 30 => usize)), 0);
             (context, address + 77)
         });
         let sent: Vec<u8> = (0..SIZE).map(|at| (at % 251) as u8).collect();

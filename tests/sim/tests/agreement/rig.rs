@@ -42,12 +42,8 @@ impl Rig {
 
     pub fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
-        command
-            .env_remove("CUDA_VISIBLE_DEVICES")
-            .env_remove("CUDA_DEVICE_ORDER");
-        command
-            .env("GPUSIM_DIR", &self.0)
-            .env("LD_LIBRARY_PATH", &built().driver);
+        command.env_remove("CUDA_VISIBLE_DEVICES").env_remove("CUDA_DEVICE_ORDER");
+        command.env("GPUSIM_DIR", &self.0).env("LD_LIBRARY_PATH", &built().driver);
         command
     }
 
@@ -73,10 +69,7 @@ pub fn outcome(victim: &mut Command) -> Result<String, u32> {
         return Ok(String::from_utf8_lossy(&output.stdout).trim().into());
     }
     let error = String::from_utf8_lossy(&output.stderr);
-    let code = error
-        .rsplit(['(', ')'])
-        .nth(1)
-        .and_then(|code| code.parse().ok());
+    let code = error.rsplit(['(', ')']).nth(1).and_then(|code| code.parse().ok());
     Err(code.unwrap_or_else(|| panic!("no code in {output:?}")))
 }
 
@@ -85,10 +78,7 @@ pub struct Holder(pub Child);
 
 impl Holder {
     pub fn spawn(victim: &mut Command) -> Self {
-        let victim = victim
-            .arg("--hold")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        let victim = victim.arg("--hold").stdin(Stdio::piped()).stdout(Stdio::piped());
         Self(victim.spawn().expect("the victim starts"))
     }
 
@@ -126,10 +116,7 @@ pub fn inside(machine: &Machine, body: impl FnOnce(&Path)) {
         .output()
         .expect("the test starts");
     let report = String::from_utf8_lossy(&output.stdout);
-    assert!(
-        output.status.success() && report.contains("1 passed"),
-        "{report}"
-    );
+    assert!(output.status.success() && report.contains("1 passed"), "{report}");
 }
 
 pub fn library() -> &'static Library {
@@ -151,10 +138,7 @@ pub fn handle(index: u32) -> Result<usize, u32> {
 pub fn context(ordinal: i32) -> usize {
     let mut context = 0;
     assert_eq!(call!(cuInit(0 => u32)), 0);
-    assert_eq!(
-        call!(cuDevicePrimaryCtxRetain(&mut context => *mut usize, ordinal => i32)),
-        0
-    );
+    assert_eq!(call!(cuDevicePrimaryCtxRetain(&mut context => *mut usize, ordinal => i32)), 0);
     assert_eq!(call!(cuCtxSetCurrent(context => usize)), 0);
     context
 }

@@ -118,7 +118,5 @@ extern "C" fn cuCtxSetCurrent(context: Context) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> u32 {
-    started("cuCtxSynchronize", |call| {
-        Context::current().device(call).map(drop)
-    })
+    started("cuCtxSynchronize", |call| Context::current().device(call).map(drop))
 }

@@ -61,11 +61,7 @@ extern "C" fn cuGetErrorName(code: u32, out: Out<*const c_char>) -> u32 {
         0 => {
             let name = name(code);
             let written = put(out, name.map_or(ptr::null(), CStr::as_ptr));
-            if written.is_ok() && name.is_some() {
-                0
-            } else {
-                INVALID_VALUE
-            }
+            if written.is_ok() && name.is_some() { 0 } else { INVALID_VALUE }
         }
         fault => fault,
     }

@@ -31,15 +31,11 @@ fn this_process() -> Option<&'static Started> {
 }
 
 fn devices() -> Reply<&'static [DeviceId]> {
-    this_process()
-        .and_then(|started| started.devices.as_deref().ok())
-        .ok_or(NOT_INITIALIZED)
+    this_process().and_then(|started| started.devices.as_deref().ok()).ok_or(NOT_INITIALIZED)
 }
 
 fn started(name: &'static str, body: impl FnOnce(&Call) -> Reply) -> u32 {
-    call::run(name, NOT_INITIALIZED, |call| {
-        devices().and_then(|_| body(call))
-    })
+    call::run(name, NOT_INITIALIZED, |call| devices().and_then(|_| body(call)))
 }
 
 fn device(call: &Call, ordinal: i32) -> Reply<Device<'_>> {
@@ -91,11 +87,7 @@ fn start(call: &Call) -> Reply<Vec<DeviceId>> {
             }
         }
     }
-    call.charge(if in_use {
-        cost::CUDA_INIT_IN_USE
-    } else {
-        cost::CUDA_INIT_IDLE
-    });
+    call.charge(if in_use { cost::CUDA_INIT_IN_USE } else { cost::CUDA_INIT_IDLE });
     Ok(devices.iter().map(|device| device.id).collect())
 }
 
@@ -105,15 +97,8 @@ extern "C" fn cuInit(flags: u32) -> u32 {
         if flags != 0 {
             return Err(INVALID_VALUE);
         }
-        STARTED.get_or_init(|| Started {
-            pid: process::id(),
-            devices: start(call),
-        });
-        this_process()
-            .ok_or(NOT_INITIALIZED)?
-            .devices
-            .clone()
-            .map(drop)
+        STARTED.get_or_init(|| Started { pid: process::id(), devices: start(call) });
+        this_process().ok_or(NOT_INITIALIZED)?.devices.clone().map(drop)
     })
 }
 
@@ -132,9 +117,7 @@ extern "C" fn cuDeviceGetCount(out: Out<i32>) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(out: Out<i32>, ordinal: i32) -> u32 {
-    started("cuDeviceGet", |call| {
-        device(call, ordinal).and_then(|_| put(out, ordinal))
-    })
+    started("cuDeviceGet", |call| device(call, ordinal).and_then(|_| put(out, ordinal)))
 }
 
 #[unsafe(no_mangle)]

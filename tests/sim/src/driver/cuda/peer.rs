@@ -51,10 +51,7 @@ fn enabled(a: usize, b: usize) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceCanAccessPeer(out: Out<i32>, from: i32, to: i32) -> u32 {
     started("cuDeviceCanAccessPeer", |call| {
-        put(
-            out,
-            advertised(call, device(call, from)?, device(call, to)?).into(),
-        )
+        put(out, advertised(call, device(call, from)?, device(call, to)?).into())
     })
 }
 
@@ -84,15 +81,10 @@ extern "C" fn cuCtxEnablePeerAccess(peer: Context, flags: u32) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxDisablePeerAccess(peer: Context) -> u32 {
     started("cuCtxDisablePeerAccess", |call| {
-        let pair = [
-            Context::current().device(call)?.id.gpu,
-            peer.device(call)?.id.gpu,
-        ];
+        let pair = [Context::current().device(call)?.id.gpu, peer.device(call)?.id.gpu];
         update(call, |record| {
             let position = record.peers.iter().position(|enabled| *enabled == pair);
-            record
-                .peers
-                .remove(position.ok_or(PEER_ACCESS_NOT_ENABLED)?);
+            record.peers.remove(position.ok_or(PEER_ACCESS_NOT_ENABLED)?);
             Ok(())
         })
     })
@@ -107,10 +99,7 @@ extern "C" fn cuMemcpyPeer(
     length: usize,
 ) -> u32 {
     started("cuMemcpyPeer", |call| {
-        let (a, b) = (
-            from_context.device(call)?.id.gpu,
-            to_context.device(call)?.id.gpu,
-        );
+        let (a, b) = (from_context.device(call)?.id.gpu, to_context.device(call)?.id.gpu);
         let mut bytes = lock(&STORE).read(from, length)?;
         match call.machine.between(a, b).fault.filter(|_| enabled(a, b)) {
             Some(PeerFault::Hang) => hang(),

@@ -10,9 +10,8 @@ use crate::machine::{Access, Machine, Mig};
 
 pub fn devices(machine: &Machine) -> Reply<Vec<Device<'_>>> {
     let variable = |name| env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-    let mut gpus: Vec<_> = Device::whole(machine)
-        .filter(|device| device.gpu.access == Access::Allowed)
-        .collect();
+    let mut gpus: Vec<_> =
+        Device::whole(machine).filter(|device| device.gpu.access == Access::Allowed).collect();
     if machine.lost_breaks_cuda && gpus.iter().any(|device| device.gpu.lost.is_some()) {
         return Err(UNKNOWN);
     }
@@ -26,20 +25,12 @@ pub fn devices(machine: &Machine) -> Reply<Vec<Device<'_>>> {
         gpus = masked(&gpus, &mask)?;
     }
     let devices = with_mig(gpus);
-    if devices.is_empty() {
-        Err(NO_DEVICE)
-    } else {
-        Ok(devices)
-    }
+    if devices.is_empty() { Err(NO_DEVICE) } else { Ok(devices) }
 }
 
 /// The first entry decides between indices and UUIDs, and the first bad one ends the list.
 fn masked<'a>(gpus: &[Device<'a>], mask: &str) -> Reply<Vec<Device<'a>>> {
-    let find = if uuid_part(mask).is_some() {
-        by_uuid
-    } else {
-        by_index
-    };
+    let find = if uuid_part(mask).is_some() { by_uuid } else { by_index };
     let mut chosen: Vec<Device> = Vec::new();
     for device in mask.split(',').map_while(|entry| find(gpus, entry)) {
         if chosen.iter().any(|earlier| earlier.id == device.id) {
@@ -56,11 +47,7 @@ fn by_index<'a>(gpus: &[Device<'a>], entry: &str) -> Option<Device<'a>> {
     let unsigned = signed.strip_prefix(['+', '-']).unwrap_or(signed);
     let digits = unsigned.split(|c: char| !c.is_ascii_digit()).next()?;
     let number = digits.parse::<u64>().ok()? as u32;
-    let index = if signed.starts_with('-') {
-        number.wrapping_neg()
-    } else {
-        number
-    };
+    let index = if signed.starts_with('-') { number.wrapping_neg() } else { number };
     gpus.get(index as usize).copied()
 }
 
@@ -90,10 +77,7 @@ fn with_mig(named: Vec<Device>) -> Vec<Device> {
             if part.instance.is_some() && !crate::RELEASE.several_mig_devices {
                 return vec![part];
             }
-            if !devices
-                .iter()
-                .any(|earlier| earlier.shares_memory_with(part))
-            {
+            if !devices.iter().any(|earlier| earlier.shares_memory_with(part)) {
                 devices.push(part);
             }
         }

@@ -73,7 +73,5 @@ extern "C" fn nvmlDeviceGetPciInfo_v3(handle: Handle, out: Out<PciInfo>) -> u32 
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMinorNumber(handle: Handle, out: Out<u32>) -> u32 {
-    on_gpu("nvmlDeviceGetMinorNumber", handle, |_, device| {
-        put(out, device.gpu.minor.unwrap_or_default())
-    })
+    on_gpu("nvmlDeviceGetMinorNumber", handle, |_, device| put(out, device.gpu.minor.unwrap_or_default()))
 }

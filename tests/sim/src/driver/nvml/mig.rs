@@ -27,27 +27,19 @@ extern "C" fn nvmlDeviceGetMigMode(handle: Handle, current: Out<u32>, pending: O
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMaxMigDeviceCount(handle: Handle, out: Out<u32>) -> u32 {
-    on_gpu("nvmlDeviceGetMaxMigDeviceCount", handle, |_, device| {
-        put(out, capacity(device.gpu))
-    })
+    on_gpu("nvmlDeviceGetMaxMigDeviceCount", handle, |_, device| put(out, capacity(device.gpu)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(
-    handle: Handle,
-    index: u32,
-    out: Out<Handle>,
-) -> u32 {
-    on_gpu(
-        "nvmlDeviceGetMigDeviceHandleByIndex",
-        handle,
-        |_, device| match (device.instances().nth(index as usize), capacity(device.gpu)) {
+extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(handle: Handle, index: u32, out: Out<Handle>) -> u32 {
+    on_gpu("nvmlDeviceGetMigDeviceHandleByIndex", handle, |_, device| {
+        match (device.instances().nth(index as usize), capacity(device.gpu)) {
             (Some(instance), _) => put(out, Handle::of(instance.id)),
             (None, 0) => Err(NOT_SUPPORTED),
             (None, capacity) if index < capacity => Err(NOT_FOUND),
             (None, _) => Err(INVALID_ARGUMENT),
-        },
-    )
+        }
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -36,10 +36,7 @@ impl Handle {
 
     fn device(self, call: &Call) -> Reply<Device<'_>> {
         let gpu = (self.0 >> 8).checked_sub(1).ok_or(INVALID_ARGUMENT)?;
-        let id = DeviceId {
-            gpu,
-            instance: (self.0 & 0xff).checked_sub(1),
-        };
+        let id = DeviceId { gpu, instance: (self.0 & 0xff).checked_sub(1) };
         let device = Device::find(&call.machine, id).ok_or(GPU_IS_LOST)?;
         call.suffer_faults_of(device.gpu)?;
         match (device.gpu.lost, device.gpu.access) {
@@ -56,10 +53,7 @@ struct Session {
     attached: Vec<usize>,
 }
 
-static SESSION: Mutex<Session> = Mutex::new(Session {
-    depth: 0,
-    attached: Vec::new(),
-});
+static SESSION: Mutex<Session> = Mutex::new(Session { depth: 0, attached: Vec::new() });
 
 fn started(name: &'static str, body: impl FnOnce(&Call) -> Reply) -> u32 {
     call::run(name, UNINITIALIZED, |call| {
@@ -71,11 +65,7 @@ fn started(name: &'static str, body: impl FnOnce(&Call) -> Reply) -> u32 {
 }
 
 /// A call about a GPU or a MIG instance.
-pub fn on_device(
-    name: &'static str,
-    handle: Handle,
-    body: impl FnOnce(&Call, Device) -> Reply,
-) -> u32 {
+pub fn on_device(name: &'static str, handle: Handle, body: impl FnOnce(&Call, Device) -> Reply) -> u32 {
     started(name, |call| body(call, handle.device(call)?))
 }
 
@@ -137,9 +127,7 @@ extern "C" fn nvmlShutdown() -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetCount_v2(count: Out<u32>) -> u32 {
-    started("nvmlDeviceGetCount_v2", |call| {
-        put(count, listed(call).count() as u32)
-    })
+    started("nvmlDeviceGetCount_v2", |call| put(count, listed(call).count() as u32))
 }
 
 #[unsafe(no_mangle)]

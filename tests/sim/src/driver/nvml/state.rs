@@ -5,23 +5,17 @@ use crate::driver::Out;
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetComputeMode(handle: Handle, out: Out<u32>) -> u32 {
-    on_gpu("nvmlDeviceGetComputeMode", handle, |_, device| {
-        put(out, device.gpu.compute_mode as u32)
-    })
+    on_gpu("nvmlDeviceGetComputeMode", handle, |_, device| put(out, device.gpu.compute_mode as u32))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetDisplayActive(handle: Handle, out: Out<u32>) -> u32 {
-    on_gpu("nvmlDeviceGetDisplayActive", handle, |_, device| {
-        put(out, device.gpu.display.into())
-    })
+    on_gpu("nvmlDeviceGetDisplayActive", handle, |_, device| put(out, device.gpu.display.into()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetPersistenceMode(handle: Handle, out: Out<u32>) -> u32 {
-    on_gpu("nvmlDeviceGetPersistenceMode", handle, |_, device| {
-        put(out, device.gpu.persistence.into())
-    })
+    on_gpu("nvmlDeviceGetPersistenceMode", handle, |_, device| put(out, device.gpu.persistence.into()))
 }
 
 #[unsafe(no_mangle)]
@@ -45,14 +39,10 @@ extern "C" fn nvmlDeviceGetRemappedRows(
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetRetiredPagesPendingStatus(handle: Handle, out: Out<u32>) -> u32 {
-    on_gpu(
-        "nvmlDeviceGetRetiredPagesPendingStatus",
-        handle,
-        |_, device| {
-            if device.gpu.remaps_rows {
-                return Err(NOT_SUPPORTED);
-            }
-            put(out, device.gpu.reset_pending.into())
-        },
-    )
+    on_gpu("nvmlDeviceGetRetiredPagesPendingStatus", handle, |_, device| {
+        if device.gpu.remaps_rows {
+            return Err(NOT_SUPPORTED);
+        }
+        put(out, device.gpu.reset_pending.into())
+    })
 }

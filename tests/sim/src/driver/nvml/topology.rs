@@ -32,21 +32,14 @@ fn remote(call: &Call, device: Device, link: u32) -> Reply<Remote> {
         repeat_n(Remote::Gpu { bus }, count as usize)
     });
     let switched = repeat_n(Remote::Switch, device.gpu.nvswitch_links as usize);
-    switched
-        .chain(direct)
-        .nth(link as usize)
-        .ok_or(NOT_SUPPORTED)
+    switched.chain(direct).nth(link as usize).ok_or(NOT_SUPPORTED)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetTopologyCommonAncestor(a: Handle, b: Handle, out: Out<u32>) -> u32 {
     on_gpu("nvmlDeviceGetTopologyCommonAncestor", a, |call, a| {
         let (a, b) = (a.id.gpu, b.device(call)?.id.gpu);
-        let level = if a == b {
-            Level::Board
-        } else {
-            call.machine.between(a, b).level
-        };
+        let level = if a == b { Level::Board } else { call.machine.between(a, b).level };
         put(out, level as u32)
     })
 }
@@ -79,42 +72,26 @@ extern "C" fn nvmlDeviceGetNvLinkState(handle: Handle, link: u32, out: Out<u32>)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetNvLinkRemotePciInfo_v2(
-    handle: Handle,
-    link: u32,
-    out: Out<PciInfo>,
-) -> u32 {
-    on_gpu(
-        "nvmlDeviceGetNvLinkRemotePciInfo_v2",
-        handle,
-        |call, device| {
-            let bus = match remote(call, device, link)? {
-                Remote::Gpu { bus } => bus,
-                Remote::Switch => SWITCH_BUS + link % 4,
-            };
-            put(out, PciInfo::on_bus(bus))
-        },
-    )
+extern "C" fn nvmlDeviceGetNvLinkRemotePciInfo_v2(handle: Handle, link: u32, out: Out<PciInfo>) -> u32 {
+    on_gpu("nvmlDeviceGetNvLinkRemotePciInfo_v2", handle, |call, device| {
+        let bus = match remote(call, device, link)? {
+            Remote::Gpu { bus } => bus,
+            Remote::Switch => SWITCH_BUS + link % 4,
+        };
+        put(out, PciInfo::on_bus(bus))
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetNvLinkRemoteDeviceType(handle: Handle, link: u32, out: Out<u32>) -> u32 {
-    on_gpu(
-        "nvmlDeviceGetNvLinkRemoteDeviceType",
-        handle,
-        |call, device| match remote(call, device, link)? {
-            Remote::Gpu { .. } => put(out, 0),
-            Remote::Switch => put(out, 2),
-        },
-    )
+    on_gpu("nvmlDeviceGetNvLinkRemoteDeviceType", handle, |call, device| match remote(call, device, link)? {
+        Remote::Gpu { .. } => put(out, 0),
+        Remote::Switch => put(out, 2),
+    })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetCpuAffinity(
-    handle: Handle,
-    words: u32,
-    set: *mut c_ulong,
-) -> u32 {
+unsafe extern "C" fn nvmlDeviceGetCpuAffinity(handle: Handle, words: u32, set: *mut c_ulong) -> u32 {
     const BITS: usize = c_ulong::BITS as usize;
     on_gpu("nvmlDeviceGetCpuAffinity", handle, |_, device| {
         if words == 0 || set.is_null() {

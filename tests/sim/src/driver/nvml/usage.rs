@@ -1,8 +1,7 @@
 //! Memory, processes and load.
 
 use super::{
-    Handle, INSUFFICIENT_SIZE, INVALID_ARGUMENT, NO_PERMISSION, NOT_SUPPORTED, on_device, on_gpu,
-    put,
+    Handle, INSUFFICIENT_SIZE, INVALID_ARGUMENT, NO_PERMISSION, NOT_SUPPORTED, on_device, on_gpu, put,
 };
 use crate::driver::call::Call;
 use crate::driver::device::{Device, Memory};
@@ -68,9 +67,7 @@ pub unsafe fn processes(
         let count = count.ok_or(INVALID_ARGUMENT)?;
         let graphics = matches!(list, List::Graphics);
         let mut users = device.users(call)?;
-        users.retain(|user| {
-            user.graphics == graphics && !user.hidden && !call.machine.hide_processes
-        });
+        users.retain(|user| user.graphics == graphics && !user.hidden && !call.machine.hide_processes);
         let room = std::mem::replace(count, users.len() as u32);
         if *count > room {
             return Err(INSUFFICIENT_SIZE);
@@ -96,14 +93,7 @@ pub unsafe fn processes(
 extern "C" fn nvmlDeviceGetMemoryInfo(handle: Handle, out: Out<MemoryV1>) -> u32 {
     on_device("nvmlDeviceGetMemoryInfo", handle, |call, device| {
         let Memory { total, free, .. } = memory(call, device)?;
-        put(
-            out,
-            MemoryV1 {
-                total,
-                free,
-                used: total - free,
-            },
-        )
+        put(out, MemoryV1 { total, free, used: total - free })
     })
 }
 
@@ -113,13 +103,7 @@ extern "C" fn nvmlDeviceGetUtilizationRates(handle: Handle, out: Out<Utilization
         if matches!(device.gpu.mig, Mig::On(_)) {
             return Err(NOT_SUPPORTED);
         }
-        put(
-            out,
-            Utilization {
-                gpu: device.gpu.utilization,
-                memory: 0,
-            },
-        )
+        put(out, Utilization { gpu: device.gpu.utilization, memory: 0 })
     })
 }
 
