@@ -75,7 +75,9 @@ pub fn counted(count: usize, noun: &str) -> String {
 /// The candidate most like a misspelt word.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.chars().take(QUOTED_CHARS).collect();
-    let likeness = |candidate: &str| strsim::jaro_winkler(&word, candidate);
+    let likeness = |candidate: &str| {
+        strsim::normalized_damerau_levenshtein(&word, candidate) + strsim::jaro_winkler(&word, candidate)
+    };
     candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
