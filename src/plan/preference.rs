@@ -126,7 +126,8 @@ impl Preference<'_> {
                 && supply[other].holder.is_none()
                 && supply[other].outside_use.is_none()
         };
-        let lost = || (0..supply.len()).filter(is_free).map(|other| self.link(position, other));
+        let links = || (0..supply.len()).filter(is_free).map(|other| self.link(position, other));
+        let lost = || links().filter(|link| !link.trial.is_broken());
         [
             outsider.into(),
             packing,
