@@ -4,7 +4,16 @@
 mod rig;
 
 // One launch.
+mod choice;
+mod doctor;
+mod driver;
 mod launch;
+mod machines;
+mod masks;
+mod peers;
+mod policy;
+mod remap;
+mod transparency;
 
 // A shared machine.
 

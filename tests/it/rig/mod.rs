@@ -183,6 +183,12 @@ impl Rig {
         gpusim::calls(&self.path("sim")).into_iter().map(|call| call.name).collect()
     }
 
+    /// Whether every process that called the driver is gone, if the machine logs its calls.
+    pub fn no_driver_child_is_left(&self) -> bool {
+        let calls = gpusim::calls(&self.path("sim"));
+        !calls.is_empty() && calls.iter().all(|call| !Path::new(&format!("/proc/{}", call.pid)).exists())
+    }
+
     pub fn clear_calls(&self) {
         gpusim::clear_calls(&self.path("sim"));
     }

@@ -1,0 +1,94 @@
+//! The planner's choice, against brute force.
+
+use gpuwrap::model::builtin::described_gpu;
+use gpuwrap::model::machine::{Machine, Memory};
+use gpuwrap::model::request::Request;
+use gpuwrap::model::topology::{Link, Pcie, Topology, pairs};
+use gpuwrap::model::units::{Count, GIB};
+use gpuwrap::plan::decide::{Known, plan};
+use gpuwrap::plan::scope::Scope;
+use gpuwrap::plan::supply::Situation;
+
+/// Like GPUs with random links; about one in `busy_in` is full.
+fn random_machine(random: &mut fastrand::Rng, size: usize, busy_in: usize) -> Machine {
+    let mut gpus: Vec<_> = (0..size).map(|index| described_gpu("random", index, "like", 80 * GIB)).collect();
+    for gpu in gpus.iter_mut().filter(|_| random.usize(..busy_in) == 0) {
+        gpu.memory = Some(Memory { total: 80 * GIB, free: 0, used: 80 * GIB });
+    }
+    let (peering, linked) = (random.f32(), random.f32());
+    let topology = Topology::from_fn(size, |_, _| {
+        let p2p = random.f32() < peering;
+        let pcie = [Pcie::Sys, Pcie::Node, Pcie::Phb, Pcie::Pxb, Pcie::Pix][random.usize(..5)];
+        Link {
+            pcie,
+            p2p,
+            nvlinks: if p2p && random.f32() < linked { random.u8(1..4) } else { 0 },
+            ..Link::default()
+        }
+    });
+    Machine { gpus, topology: Some(topology), ..Machine::default() }
+}
+
+fn chosen(machine: &Machine, count: usize) -> Option<Vec<usize>> {
+    let mut request = Request::default();
+    request.options.gpus = Some(Count::exactly(count));
+    let situation = Situation::new(&request.settings, machine, Scope::default(), &[]);
+    plan(&request, &situation, Known::default()).outcome.ok().map(|choice| choice.positions)
+}
+
+/// The worst pair, then the total.
+fn merit(machine: &Machine, set: &[usize]) -> (u32, u32) {
+    let scores = || pairs(set).map(|(a, b)| machine.topology.as_ref().unwrap().link(a, b).score());
+    (scores().min().unwrap(), scores().sum())
+}
+
+fn brute_force(machine: &Machine, count: usize) -> Option<(u32, u32)> {
+    let free: Vec<usize> = (0..machine.gpus.len()).filter(|&at| !machine.gpus[at].is_touched()).collect();
+    let topology = machine.topology.as_ref().unwrap();
+    let set = |bits: u32| -> Vec<usize> {
+        (0..free.len()).filter(|bit| bits >> bit & 1 == 1).map(|bit| free[bit]).collect()
+    };
+    let within_limit =
+        |set: &Vec<usize>| set.iter().all(|&a| set.iter().filter(|&&b| topology.link(a, b).p2p).count() < 8);
+    let sets = (0..1u32 << free.len()).filter(|bits| bits.count_ones() as usize == count).map(set);
+    sets.filter(within_limit).map(|set| merit(machine, &set)).max()
+}
+
+#[test]
+fn up_to_sixteen_gpus_the_choice_is_the_best() {
+    let mut granted = 0;
+    for seed in 0..300 {
+        let random = &mut fastrand::Rng::with_seed(seed);
+        let size = random.usize(3..=16);
+        let (machine, count) = (random_machine(random, size, 6), random.usize(2..=size));
+        let found = chosen(&machine, count).map(|set| merit(&machine, &set));
+        assert_eq!(found, brute_force(&machine, count), "seed {seed}");
+        granted += usize::from(found.is_some());
+    }
+    assert!(granted > 150, "{granted}");
+}
+
+#[test]
+fn above_sixteen_the_total_is_within_one_percent() {
+    for seed in 0..24 {
+        let random = &mut fastrand::Rng::with_seed(seed);
+        let (machine, count) = (random_machine(random, 18, usize::MAX), random.usize(3..=10));
+        let found = chosen(&machine, count).map(|set| merit(&machine, &set));
+        let best = brute_force(&machine, count);
+        assert_eq!(found.map(|(worst, _)| worst), best.map(|(worst, _)| worst), "seed {seed}");
+        assert!(
+            found.zip(best).is_none_or(|(found, best)| found.1 * 100 >= best.1 * 99),
+            "seed {seed}: {found:?} {best:?}"
+        );
+    }
+}
+
+#[test]
+fn like_models_come_before_links() {
+    let mut machine = gpuwrap::model::builtin::machine("dgx1").unwrap();
+    assert_eq!(chosen(&machine, 4), Some(vec![0, 1, 2, 3]));
+    for at in [0, 1, 4, 5] {
+        machine.gpus[at].name = "another model".into();
+    }
+    assert_eq!(chosen(&machine, 4), Some(vec![0, 1, 4, 5]));
+}

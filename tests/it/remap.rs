@@ -1,0 +1,96 @@
+//! Commands that name GPUs themselves: remapping, placeholders, and those that drop the mask.
+
+use crate::rig::{Rig, cards};
+
+/// Each of the programs prints its mask and its arguments.
+fn rig(programs: &[&str]) -> Rig {
+    let rig = Rig::new(cards(8));
+    for program in programs {
+        rig.script(&format!("bin/{program}"), "#!/bin/sh\necho \"$CUDA_VISIBLE_DEVICES: $*\"");
+    }
+    rig
+}
+
+#[test]
+fn the_named_gpus_are_claimed_and_renumbered() {
+    let rig = rig(&["th"]);
+    for (line, expected) in [
+        ("--remap=-gpu --ordinal-base 1 -- th train.lua -gpu 5,6", "4,5: train.lua -gpu 1,2"),
+        ("--remap -gpu th -gpu 6,2", "6,2: -gpu 0,1"),
+        ("--remap=--gpu -- th --gpu=5", "5: --gpu=0"),
+        ("--remap=--device -- th --device cuda:5", "5: --device cuda:0"),
+        ("--remap=-gpu -n 2 -- th train.lua", "0,1: train.lua"),
+    ] {
+        assert_eq!(rig.run(line).ok(), expected);
+    }
+}
+
+#[test]
+fn a_named_gpu_is_waited_for_and_never_swapped() {
+    let rig = rig(&["th"]);
+    let _holder = rig.hold("-d 5", "5");
+    rig.run("--no-wait --remap=-gpu th -gpu 5").refused(75, "GPU 5: held by");
+}
+
+#[test]
+fn the_numbers_count_inside_an_inherited_mask() {
+    let rig = rig(&["th"]).with_env("CUDA_VISIBLE_DEVICES", "6,3");
+    assert_eq!(rig.run("--remap=-gpu th -gpu 1,0").ok(), "3,6: -gpu 0,1");
+    rig.run("--remap=-gpu th -gpu 3").refused(125, "the command would see 2 GPUs here");
+}
+
+#[test]
+fn a_value_that_names_no_gpu_gives_125() {
+    let rig = rig(&["th"]).with_policy("[[rule]]\nprogram = 'th'\nremap = '-gpu'\nordinal_base = 1");
+    rig.run("th -gpu 9").refused(125, "8 GPUs here, numbered from 1");
+    rig.run("th -gpu 0").refused(125, "names no GPU");
+    rig.run("th -gpu cpu").refused(125, "names no GPU");
+    rig.run("-n 2 th -gpu 3").refused(125, "leave out -n");
+}
+
+#[test]
+fn placeholders_are_filled_and_other_braces_left() {
+    let rig = rig(&[]);
+    let all = "{gpuwrap.count} x{gpuwrap.indices}x {gpuwrap.ordinal} {gpuwrap.ordinals} {gpuwrap.mem_fraction} {} {gpuwrap.x}";
+    assert_eq!(
+        rig.run(&format!("-n 2 -d 3,5 --ordinal-base 1 echo {all}")).ok(),
+        "2 x3,5x 1 1,2 1 {} {gpuwrap.x}"
+    );
+    assert_eq!(rig.run("echo {{gpuwrap.uuids}}").ok(), format!("{{{}}}", rig.uuid(0)));
+}
+
+#[test]
+fn commands_that_drop_the_mask_are_told_the_right_spelling() {
+    let rig = rig(&["srun", "deepspeed", "accelerate", "docker", "podman", "mpirun", "torchrun"]);
+    for (line, advice) in [
+        ("srun prog", "srun --gres=gpu:N gpuwrap"),
+        ("deepspeed --num_gpus=2 t.py", "leave out --num_gpus"),
+        ("accelerate launch --gpu_ids 0,1 t.py", "--gpu_ids all"),
+        ("docker run --gpus all image", r#"--gpus '"device={gpuwrap.uuids}"'"#),
+        ("podman run -d --gpus device={gpuwrap.uuids} image", "ends the lease"),
+        ("mpirun -np 4 prog", "mpirun -np N gpuwrap"),
+        ("torchrun t.py", "--nproc-per-node {gpuwrap.count}"),
+    ] {
+        rig.run(line).says(advice).ok();
+    }
+    for line in [
+        "deepspeed t.py",
+        "accelerate launch --gpu_ids all",
+        "docker run --gpus device={gpuwrap.uuids} x",
+        "-n 1 mpirun",
+    ] {
+        assert_eq!(rig.run(line).stderr, "gpuwrap: GPU 0 (NVIDIA H100 80GB HBM3) as device 0\n", "{line}");
+    }
+}
+
+#[test]
+fn apptainer_gets_the_variables_under_its_prefix() {
+    let rig = rig(&[]);
+    for (program, prefix) in [("apptainer", "APPTAINERENV_"), ("singularity", "SINGULARITYENV_")] {
+        rig.script(&format!("bin/{program}"), "#!/bin/sh\nexec printenv \"$@\"");
+        assert_eq!(
+            rig.run(&format!("-d 3 {program} {prefix}CUDA_VISIBLE_DEVICES {prefix}CUDA_DEVICE_ORDER")).ok(),
+            "3\nPCI_BUS_ID"
+        );
+    }
+}
