@@ -84,20 +84,20 @@ const SUBCOMMANDS: [Subcommand; 8] = [
     ("explain", "Show what a launch would get now, and why; claim nothing", |explain| {
         explain
             .arg(json())
-            .args(FLAGS.iter().map(flag))
+            .args(launch_flags())
             .arg(program().help("The command, for the policy's rules and --remap"))
     }),
-    ("status", "Show the GPUs, their holders, the queue, and use outside any lease", |status| {
+    ("status", "Show the GPUs, their holders, the queue, and use with no lease", |status| {
         status.arg(json()).args(only(&LOOKING))
     }),
-    ("reserve", "Hold GPUs for a shell or a notebook: eval \"$(gpuwrap reserve)\"", |reserve| {
+    ("reserve", "Hold GPUs for a shell or notebook: eval \"$(gpuwrap reserve)\"", |reserve| {
         let pid = Arg::new("pid").long("pid").value_name("PID").value_parser(value_parser!(u32).range(1..));
         let duration = Arg::new("for").long("for").value_name("DURATION").value_parser(parse_duration);
         reserve
             .arg(pid.help("Hold until this process ends, in place of the calling shell"))
             .arg(duration.help("Hold for at most this long"))
             .arg(format())
-            .args(FLAGS.iter().map(flag))
+            .args(launch_flags())
     }),
     ("release", "End a lease: eval \"$(gpuwrap release)\"", |release| {
         let lease =
@@ -110,7 +110,7 @@ const SUBCOMMANDS: [Subcommand; 8] = [
         slurm
             .arg(hook.help("The hook that is running"))
             .arg(switch("drain", "Fail, and so drain the node, when one of the job's GPUs is broken"))
-            .args(FLAGS.iter().map(flag))
+            .args(launch_flags())
     }),
     ("doctor", "Check the machine, its pairs or a failed job's log", |doctor| {
         let log = Arg::new("log")
@@ -144,6 +144,10 @@ pub fn is_subcommand(word: &str) -> bool {
 }
 
 pub fn command() -> Command {
+    without_program().arg(program())
+}
+
+fn without_program() -> Command {
     let subcommand = |(name, about, arguments): Subcommand| {
         Command::new(name).about(about).args_override_self(true).defer(arguments)
     };
@@ -161,11 +165,10 @@ pub fn command() -> Command {
         .after_long_help(format!(
             "Subcommands, each with its own --help:\n{listed}\n\nThe manual: man gpuwrap, man gpuwrap-policy"
         ))
-        .max_term_width(100)
+        .max_term_width(80)
         .args_conflicts_with_subcommands(true)
         .args_override_self(true)
-        .args(FLAGS.iter().map(|own| flag(own).hide_short_help(!own.common)))
-        .arg(program())
+        .args(launch_flags())
         .subcommands(SUBCOMMANDS.map(subcommand))
 }
 
@@ -194,6 +197,10 @@ fn format() -> Arg {
         .help("The syntax to print (default: the calling shell's)")
 }
 
+fn launch_flags() -> impl Iterator<Item = Arg> {
+    FLAGS.iter().map(|own| flag(own).hide_short_help(!own.common))
+}
+
 fn only(names: &[&str]) -> impl Iterator<Item = Arg> {
     FLAGS.iter().filter(|own| names.contains(&own.long)).map(flag)
 }
@@ -207,10 +214,11 @@ fn flag(flag: &'static Flag) -> Arg {
     };
     match flag.takes {
         Takes::Nothing => arg.action(ArgAction::SetTrue),
-        Takes::Value(name) => arg.value_name(name).allow_negative_numbers(true),
+        Takes::Value(name) => arg.value_name(name).value_hint(ValueHint::Other).allow_negative_numbers(true),
         Takes::Path(name) => arg.value_name(name).value_hint(ValueHint::FilePath),
         Takes::List(name) => arg
             .value_name(name)
+            .value_hint(ValueHint::Other)
             .action(ArgAction::Append)
             .allow_negative_numbers(true)
             .allow_hyphen_values(flag.long == "remap"),
@@ -303,8 +311,45 @@ pub fn parse(arguments: &[OsString]) -> Result<Invocation> {
     Ok(Invocation { action, flags: settings(matches)? })
 }
 
+// clap completes only gpuwrap's own words. After `--`, these hand over to the command's completion.
+const BASH_HANDOVER: &str = r#"
+    local at
+    for ((at = 1; at < COMP_CWORD; at++)); do
+        [[ ${COMP_WORDS[at]} == -- ]] || continue
+        if declare -F _command_offset >/dev/null; then
+            _command_offset $((at + 1))
+        elif ((at + 1 == COMP_CWORD)); then
+            mapfile -t COMPREPLY < <(compgen -c -- "$2")
+        fi
+        return
+    done"#;
+const ZSH_HANDOVER: &str = "
+    local at=${words[(i)--]}
+    if (( at < CURRENT )); then
+        shift $at words
+        (( CURRENT -= at ))
+        _normal
+        return
+    fi";
+const FISH_HANDOVER: &str = r#"
+function __fish_gpuwrap_command
+    set -l words (commandline -opc | string escape) (commandline -ct)
+    set -e words[1..(contains -i -- -- $words)]
+    complete -C "$words"
+end
+complete -c gpuwrap -n 'contains -- -- (commandline -opc)' -f -a '(__fish_gpuwrap_command)'
+"#;
+
 fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut command(), "gpuwrap", &mut script);
-    String::from_utf8_lossy(&script).into()
+    // With the program as an argument, zsh would take a subcommand for it.
+    clap_complete::generate(shell, &mut without_program(), "gpuwrap", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    let start_with = |code| script.replacen("_gpuwrap() {", &format!("_gpuwrap() {{{code}"), 1);
+    match shell {
+        // argparse fails on an option that still lacks its value, and clap would then offer nothing.
+        Shell::Fish => script.replacen("or return\n", "or return 0\n", 1) + FISH_HANDOVER,
+        Shell::Zsh => start_with(ZSH_HANDOVER),
+        _ => start_with(BASH_HANDOVER),
+    }
 }
