@@ -22,3 +22,9 @@ mod transparency;
 // Faults.
 
 // The manual and the code's shape.
+mod completions;
+mod examples;
+mod layers;
+mod manual;
+mod snippets;
+mod tree;
