@@ -1,0 +1,108 @@
+//! A long queue for one GPU: the gap between two jobs, and what the waiters cost meanwhile.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::{BufRead, BufReader, Write, pipe};
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::stage::{Programs, Stage, cards, median, milliseconds, show_ratio};
+
+const HAND_OVERS: usize = 21;
+/// Long enough for the queue to come to rest.
+const JOB_TIME: Duration = Duration::from_millis(400);
+const IDLE_TIME: Duration = Duration::from_secs(10);
+const JOB: [&str; 3] = ["sh", "-c", "echo $$; read line"];
+
+pub fn run(programs: &Programs) {
+    for waiters in [40, 200, 400, 2000] {
+        measure(&Stage::simulated(programs, cards(1)), "simulated", waiters);
+    }
+    for waiters in [40, 400] {
+        if let Some(stage) = Stage::real(programs) {
+            measure(&stage, "real", waiters);
+        }
+    }
+}
+
+fn measure(stage: &Stage, driver: &str, waiters: usize) {
+    // Only the running job reads the one pipe and writes the other.
+    let ((input, mut feed), (started, output), (said, errors)) =
+        (pipe().unwrap(), pipe().unwrap(), pipe().unwrap());
+    let (mut started, mut said) = (BufReader::new(started).lines(), BufReader::new(said).lines());
+    let mut next_job = || started.next().unwrap().unwrap().parse::<u32>().unwrap();
+    let mut jobs: HashMap<u32, Child> = HashMap::new();
+    for _ in 0..=waiters + HAND_OVERS / 2 {
+        let mut launch = stage.gpuwrap("-d 0");
+        launch
+            .args(JOB)
+            .stdin(input.try_clone().unwrap())
+            .stdout(output.try_clone().unwrap())
+            .stderr(errors.try_clone().unwrap());
+        let job = launch.spawn().unwrap();
+        jobs.insert(job.id(), job);
+        said.next().unwrap().unwrap();
+    }
+    let mut running = next_job();
+
+    sleep(JOB_TIME);
+    let (cpu_before, start) = (cpu_seconds(&jobs), Instant::now());
+    sleep(IDLE_TIME);
+    let load = (cpu_seconds(&jobs) - cpu_before) / start.elapsed().as_secs_f64();
+    let most = |file, field| {
+        jobs.keys().filter(|&&pid| pid != running).map(|&pid| mebibytes(pid, file, field)).fold(0.0, f64::max)
+    };
+    let (private, peak) = (most("smaps_rollup", "Private_"), most("status", "VmHWM"));
+
+    let (mut gaps, mut floors) = (Vec::new(), Vec::new());
+    for _ in 0..HAND_OVERS {
+        floors.push(until_output(stage.floor().args(JOB)));
+        let start = Instant::now();
+        feed.write_all(b"\n").unwrap();
+        let ended = std::mem::replace(&mut running, next_job());
+        gaps.push(milliseconds(start));
+        jobs.remove(&ended).unwrap().wait().unwrap();
+        sleep(JOB_TIME);
+    }
+    jobs.values_mut().for_each(|job| job.kill().unwrap());
+    jobs.into_values().for_each(|mut job| drop(job.wait()));
+
+    show_ratio(&format!("gap between jobs, {waiters} waiting, {driver}"), median(gaps), median(floors));
+    println!(
+        "    idle: {:.2}% of a core together; each at most {private:.1} MiB private, {peak:.1} MiB at its peak",
+        load * 100.0
+    );
+}
+
+fn until_output(command: &mut Command) -> f64 {
+    let start = Instant::now();
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    let taken = milliseconds(start);
+    child.wait().unwrap();
+    taken
+}
+
+fn cpu_seconds(jobs: &HashMap<u32, Child>) -> f64 {
+    let nanoseconds = |pid| {
+        fs::read_to_string(format!("/proc/{pid}/schedstat"))
+            .unwrap()
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse::<f64>()
+            .unwrap()
+    };
+    jobs.keys().map(nanoseconds).sum::<f64>() / 1e9
+}
+
+/// The sum of the fields that begin so.
+fn mebibytes(pid: u32, file: &str, field: &str) -> f64 {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+    let values = text
+        .lines()
+        .filter(|line| line.starts_with(field))
+        .map(|line| line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap());
+    values.sum::<f64>() / 1024.0
+}
