@@ -76,7 +76,9 @@ fn launch_options() -> String {
 /// Its own arguments in full, and those that it shares with a launch by name.
 fn subcommand_options(name: &str) -> String {
     let top = built();
-    let arguments = top.find_subcommand(name).unwrap().get_arguments().filter(|arg| arg.get_id() != "help");
+    let arguments = top.find_subcommand(name).unwrap().get_arguments();
+    // The prose describes what a subcommand requires.
+    let arguments = arguments.filter(|arg| arg.get_id() != "help" && !arg.is_required_set());
     let (shared, own): (Vec<&Arg>, Vec<&Arg>) =
         arguments.partition(|arg| FLAGS.iter().any(|flag| arg.get_id() == flag.long));
     let shared: Vec<String> = shared.iter().map(|arg| format!("--{}", arg.get_id())).collect();
