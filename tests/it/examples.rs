@@ -67,7 +67,7 @@ fn torch7_loads_on_sixteen_k80s() {
 #[test]
 fn pytorch_gets_its_room_or_a_diagnosis() {
     let mut machine = cards(2);
-    machine.gpus[0].leave_free(10_000);
+    machine.gpus[0].memory_mib = 16_000;
     let rig = Rig::new(machine);
     let run = || Outcome::of(&mut script(&rig, "pytorch.sh", "20G train.py --epochs 3"));
     rig.script("bin/python", STAND_IN);
