@@ -9,6 +9,10 @@ pub fn share(grant: &Grant, rank: usize, current: &[usize]) -> Option<Vec<usize>
     let usable: Vec<usize> = own.iter().copied().filter(|cpu| current.contains(cpu)).collect();
     let neighbours: Vec<usize> = (0..grant.deal.ranks).filter(|&other| near(other) == Some(own)).collect();
     let (place, parts) = (neighbours.iter().position(|&other| other == rank)?, neighbours.len());
+    // No more than a share is left when the launcher has divided the CPUs itself.
+    if usable.len() * parts <= own.len() {
+        return (!usable.is_empty()).then_some(usable);
+    }
     // A core's second thread lies in a later run, as in 0-15,32-47: a like part of each run keeps cores whole.
     let runs: Vec<&[usize]> = usable.chunk_by(|a, b| a + 1 == *b).collect();
     let runs = if runs.iter().all(|run| run.len() >= parts) { runs } else { vec![&usable[..]] };
@@ -16,7 +20,7 @@ pub fn share(grant: &Grant, rank: usize, current: &[usize]) -> Option<Vec<usize>
         let first = place * run.len() / parts;
         run[first..((place + 1) * run.len() / parts).max(first + 1)].to_vec()
     };
-    (!usable.is_empty()).then(|| runs.into_iter().flat_map(part).collect())
+    Some(runs.into_iter().flat_map(part).collect())
 }
 
 #[cfg(test)]
@@ -37,6 +41,11 @@ mod tests {
     #[test]
     fn ranks_near_the_same_cpus_divide_them() {
         assert_eq!(shares("0-23"), ["0-2,12-14", "3-5,15-17", "6-11,18-23"].map(|cpus| Some(cpus.into())));
+    }
+
+    #[test]
+    fn a_share_from_the_launcher_is_not_divided_again() {
+        assert_eq!(shares("0-3"), [Some("0-3".into()), Some("0-3".into()), None]);
     }
 
     #[test]
