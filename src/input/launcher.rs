@@ -1,5 +1,7 @@
 //! Finds the launcher above this process.
 
+use std::os::unix::fs::FileTypeExt;
+
 use crate::error::{Error, Result};
 use crate::lease::process::Processes;
 use crate::model::env::Env;
@@ -26,14 +28,25 @@ pub fn task(env: &Env) -> Result<Option<Task>> {
         // The first process adopts orphans, and a lease must not last as long as it does.
         task.launcher_pid = proxy.or(task.launcher_pid.filter(|&pid| pid != 1));
     }
-    Ok(task)
+    let above = slurm_task(env).filter(|&pid| pid != processes.me.pid);
+    Ok(task.filter(|task| *task.launcher != SRUN || !above.is_some_and(|pid| is_interactive(env, pid))))
+}
+
+fn slurm_task(env: &Env) -> Option<u32> {
+    env.number(SLURM_TASK_PID)?.try_into().ok()
+}
+
+/// `srun -n4 --pty bash` is one shell that means to use all the GPUs, and no rank of four.
+/// The variable is inherited by later steps, but their tasks read from a pipe.
+fn is_interactive(env: &Env, task: u32) -> bool {
+    env.bytes("SLURM_PTY_PORT").is_some()
+        && std::fs::metadata(format!("/proc/{task}/fd/0"))
+            .is_ok_and(|input| input.file_type().is_char_device())
 }
 
 /// In a TaskProlog: the task that is about to start, and its pid.
 pub fn coming_task(env: &Env) -> Result<Option<(Task, u32)>> {
-    let Some(pid) = env.number(SLURM_TASK_PID).and_then(|pid| u32::try_from(pid).ok()) else {
-        return Ok(None);
-    };
+    let Some(pid) = slurm_task(env).filter(|&pid| !is_interactive(env, pid)) else { return Ok(None) };
     let step = Processes::new().stat(pid).map(|stat| stat.parent);
     Ok(SRUN.task(env, step).map_err(misread)?.map(|task| (task, pid)))
 }
