@@ -13,7 +13,7 @@ use crate::model::devices::{DeviceList, Numbering};
 use crate::model::env::{self, Env};
 use crate::model::flags::Setting;
 use crate::model::lease::{Kind, Lease};
-use crate::model::machine::{Fault, Machine};
+use crate::model::machine::{ComputeMode, Fault, Machine};
 use crate::model::options::Verify;
 use crate::model::policy::Policy;
 use crate::model::request::Request;
@@ -163,9 +163,8 @@ fn fault(request: &Request, site: &mut Site, machine: &Machine, position: usize)
     if let Some(fault) = gpu.fault {
         return Ok(matches!(fault, Fault::Lost(_) | Fault::NeedsReset).then(|| refusal::fault(fault)));
     }
-    let can_try = request.options.verify == Verify::Always
-        && !gpu.is_touched()
-        && gpu.mode != crate::model::machine::ComputeMode::Prohibited;
+    let can_try =
+        request.options.verify == Verify::Always && !gpu.is_touched() && gpu.mode != ComputeMode::Prohibited;
     if !can_try || verify::context_fits(request, site, machine, position)? {
         return Ok(None);
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::policy::path_in;
 use crate::model::env::Env;
 use crate::model::machine::Machine;
-use crate::model::units::parse_cpus;
+use crate::model::units::{MAX_COUNT, parse_cpus};
 
 /// Each lists the node's GPUs by PCI address, whatever cgroups allow.
 const GPU_LISTS: [&str; 2] = ["/sys/bus/pci/drivers/nvidia", "/proc/driver/nvidia/gpus"];
@@ -24,8 +24,7 @@ pub fn add_node_indices(machine: &mut Machine) {
         if machine.gpus.iter().filter(|gpu| gpu.answers()).all(|gpu| place(&gpu.pci).is_some()) {
             for gpu in &mut machine.gpus {
                 // A GPU with no address must not borrow the number of one that has.
-                let unnumbered = (addresses.len() > gpu.index && gpu.pci.is_empty())
-                    .then_some(crate::model::units::MAX_COUNT);
+                let unnumbered = (addresses.len() > gpu.index && gpu.pci.is_empty()).then_some(MAX_COUNT);
                 gpu.node_index = place(&gpu.pci).or(unnumbered).filter(|&index| index != gpu.index);
             }
             return;

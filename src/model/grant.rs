@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::lease::ProcessId;
-use super::units::Timestamp;
+use super::units::{MAX_COUNT, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GrantedGpu {
@@ -81,7 +81,7 @@ impl Grant {
     pub fn is_sound(&self) -> bool {
         let Deal { ranks, seats, ranks_per_seat, .. } = self.deal;
         (1..=ranks).contains(&seats)
-            && ranks <= super::units::MAX_COUNT
+            && ranks <= MAX_COUNT
             && ranks_per_seat.is_none_or(|block| block > 0 && ranks.div_ceil(block) == seats)
     }
 }
