@@ -7,16 +7,19 @@ use super::acquire::{Held, Tenure, acquire};
 use super::output;
 use super::site::Site;
 use crate::error::{Error, Result};
+use crate::input::{self, policy, policy::SITE_POLICY};
 use crate::lease::bell::{ANSWER_TIME, Bell};
 use crate::lease::claim::Claim;
 use crate::lease::group::{Group, Role, Seat};
-use crate::model::env;
+use crate::model::env::{self, Env};
 use crate::model::grant::{Grant, GrantedGpu, GroupOutcome, Ruling};
+use crate::model::launchers::Task;
 use crate::model::lease::{FORMAT, Kind, Lease, ProcessId};
 use crate::model::request::Request;
-use crate::model::text::stable_hash;
-use crate::plan::scope::Scope;
-use crate::sys::{self, vigil::Wake};
+use crate::model::text::{self, stable_hash};
+use crate::plan::scope::{Scope, task_scope};
+use crate::sys;
+use crate::sys::vigil::{Vigil, Wake};
 
 /// Followers take turns to ring the leader, so that a large job rings no more often than a small one.
 const RING_INTERVAL_PER_RANK: Duration = Duration::from_millis(50);
@@ -25,34 +28,37 @@ fn launcher(request: &Request, site: &Site) -> Option<ProcessId> {
     site.ledger.directory.processes.identify(request.task.as_ref()?.launcher_pid?)
 }
 
-/// What the ranks that claim together have in common; `None` for a process that claims alone.
-pub fn group_key(request: &mut Request, site: &mut Site) -> Result<Option<String>> {
-    let Some(task) = request.rank() else { return Ok(None) };
+/// What the tasks of one job have in common.
+fn job_key(request: &Request, site: &Site, task: &Task) -> String {
     let process = launcher(request, site)
         .filter(|_| task.launcher.weak_identity)
         .map(|process| (process.pid_ns, process.pid, process.start));
-    let job = stable_hash(format!(
-        "{} {} {:?} {process:?}",
-        request.uid,
-        task.launcher.name,
-        task.launcher.identity(&request.env)
-    ));
-    let job = format!("{job:016x}");
-    // A launch below a wrapped rank has the rank's variables, and only divides its lease.
+    let identity = task.launcher.identity(&request.env);
+    format!(
+        "{:016x}",
+        stable_hash(format!("{} {} {identity:?} {process:?}", request.uid, task.launcher.name))
+    )
+}
+
+/// What the ranks that claim together have in common; `None` for a process that claims alone.
+pub fn group_key(request: &mut Request, site: &mut Site) -> Result<Option<String>> {
+    let Some(task) = &request.task else { return Ok(None) };
+    let job = job_key(request, site, task);
+    // A launch below a wrapped task has the task's variables, and only divides its lease.
     if request.env.text(env::LEASE).is_some() {
         let view = site.ledger.read()?;
-        if Scope::of(request, &view.leases)
-            .parent
-            .and_then(|parent| parent.group.as_ref())
-            .is_some_and(|key| key.starts_with(&job))
-        {
-            request.task = None;
-            return Ok(None);
+        let is_this_tasks = |parent: &Lease| {
+            task.local_size == 1
+                || parent.group.as_ref().is_some_and(|key| key.starts_with(&job))
+                || task_scope(request).is_some_and(|scope| parent.is_within(&scope))
+        };
+        if Scope::of(request, &view.leases).parent.is_some_and(is_this_tasks) {
+            (request.task, request.bound) = (None, false);
         }
     }
     // Ranks with different ceilings cannot be dealt from one set.
     let ceiling = stable_hash(format!("{:?} {:?}", request.env.get(env::MASK), request.named));
-    Ok(Some(format!("{job}-{ceiling:016x}")))
+    Ok(request.rank().map(|_| format!("{job}-{ceiling:016x}")))
 }
 
 pub fn obtain(request: &mut Request, site: &mut Site, tenure: &Tenure, key: &str) -> Result<Held> {
@@ -72,13 +78,7 @@ pub fn obtain(request: &mut Request, site: &mut Site, tenure: &Tenure, key: &str
         let grant = match ruling.outcome {
             GroupOutcome::Granted { grant, .. } => grant,
             GroupOutcome::Refused { status, leader, message } => {
-                // The leader's rank is running gpuwrap a second time.
-                if leader == request.place() {
-                    output::say(&crate::model::text::join(
-                        message.lines().map(crate::model::text::printable),
-                        "\n",
-                    ));
-                }
+                repeat_refusal(request, leader, &message);
                 return Err(Error::Reported(status));
             }
         };
@@ -106,27 +106,80 @@ fn lead(request: &mut Request, site: &mut Site, tenure: &Tenure, seat: &Seat) ->
     }
     let acquired =
         acquire(request, site, &Tenure { kind: Kind::Group, duration: None, ..tenure.clone() }, Some(seat));
-    let ruling =
-        |outcome| Ruling { format: FORMAT, launcher: launcher(request, site), since: sys::now(), outcome };
     match acquired {
         Ok(None) => Ok(None),
         Ok(Some(mut held)) => {
             let record = held.claim.as_ref().map(Claim::record_name);
-            let stands = seat.rule(&ruling(GroupOutcome::Granted { record, grant: held.grant.clone() }))?;
-            if let Some(a) = held.claim.take().filter(|_| stands) {
-                Claim::leave_standing(a)
+            let stands =
+                rule(request, site, seat, GroupOutcome::Granted { record, grant: held.grant.clone() })?;
+            if let Some(claim) = held.claim.take().filter(|_| stands) {
+                claim.leave_standing();
             }
             Ok(stands.then_some(held))
         }
         Err(Error::Interrupted) => Err(Error::Interrupted),
         Err(_) if seat.is_superseded() => Ok(None),
         Err(error) => {
-            // The launcher may kill this rank as soon as another exits, so it speaks first.
-            output::complain(&error);
-            let (status, message) = (error.status(), output::message(&error).unwrap_or_default());
-            seat.rule(&ruling(GroupOutcome::Refused { status, leader: request.place(), message }))?;
-            Err(Error::Reported(status))
+            refuse(request, site, seat, &error);
+            Err(Error::Reported(error.status()))
         }
+    }
+}
+
+/// `false` if another leader has ruled first.
+fn rule(request: &Request, site: &Site, seat: &Seat, outcome: GroupOutcome) -> Result<bool> {
+    seat.rule(&Ruling { format: FORMAT, launcher: launcher(request, site), since: sys::now(), outcome })
+}
+
+fn refuse(request: &Request, site: &Site, seat: &Seat, error: &Error) {
+    // The launcher may kill this rank as soon as another exits, so it speaks first.
+    output::complain(error);
+    let (status, message) = (error.status(), output::message(error).unwrap_or_default());
+    // With no ruling, the next rank finds the same error for itself.
+    let _ = rule(request, site, seat, GroupOutcome::Refused { status, leader: request.place(), message });
+}
+
+/// The leader's rank speaks again if it runs gpuwrap a second time.
+fn repeat_refusal(request: &Request, leader: usize, message: &str) {
+    if leader == request.place() {
+        output::say(&text::join(message.lines().map(text::printable), "\n"));
+    }
+}
+
+/// Prints an error. Of a node's ranks that meet the same one, only the first does.
+pub fn complain(error: &Error, env: Env) {
+    if !complain_in_turn(error, env).is_ok_and(|said| said) {
+        output::complain(error);
+    }
+}
+
+/// `false` if this process is no rank.
+fn complain_in_turn(error: &Error, env: Env) -> Result<bool> {
+    let Some(message) = output::message(error) else { return Ok(true) };
+    let Some(task) = input::launcher::task(&env)?.filter(|task| task.local_size > 1) else {
+        return Ok(false);
+    };
+    // The user's policy may be what is wrong, and only the site's can move the lease directory.
+    let policy = policy::load(&env, Some(SITE_POLICY.as_ref())).unwrap_or_default();
+    let request =
+        Request { task: Some(task.clone()), ..input::request::with_policy(policy, &[], Vec::new(), env)? };
+    let mut vigil = Vigil::default();
+    let mut site = Site::open(&request, &mut vigil)?;
+    let group = Group::new(&site.ledger.directory, &format!("{} {message}", job_key(&request, &site, &task)));
+    loop {
+        match group.ruling()?.map(|(ruling, _)| ruling.outcome) {
+            Some(GroupOutcome::Refused { leader, .. }) => repeat_refusal(&request, leader, &message),
+            Some(GroupOutcome::Granted { .. }) => return Ok(false),
+            None => match group.take_role()? {
+                Role::Leader(seat) if seat.is_superseded() => continue,
+                Role::Leader(seat) => refuse(&request, &site, &seat, error),
+                Role::Follower(bell) => {
+                    follow(&request, &mut site, bell)?;
+                    continue;
+                }
+            },
+        }
+        return Ok(true);
     }
 }
 
@@ -146,7 +199,9 @@ fn check_agreement(request: &Request, grant: &Grant) -> Result<()> {
         return Ok(());
     }
     Err(Error::Misuse(format!(
-        "this job's first rank claimed {each} for each of {} ranks, and this one asks for {count}; give every rank the same -n, or --no-ranks",
+        "this job has claimed {} for each of its {} ranks, and this launch asks for {count}; \
+         give every launch in the job the same -n",
+        text::counted(each, "GPU"),
         grant.deal.ranks
     )))
 }

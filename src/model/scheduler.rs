@@ -69,8 +69,10 @@ pub fn binds_tasks(env: &Env) -> bool {
         part.contains("gpu:")
             && ["per_task", "single", "map_gpu", "mask_gpu"].iter().any(|way| part.contains(way))
     };
+    // A lone task has nobody to be kept from, so its narrower mask is the user's own.
+    let has_fellows = env.get("SLURM_GTIDS").is_some_and(|tasks| tasks.contains(','));
     binding.split(['+', ';']).any(binds)
-        || env.number(GPUS_ON_NODE).is_some_and(|count| mask.split(',').count() < count)
+        || (has_fellows && env.number(GPUS_ON_NODE).is_some_and(|count| mask.split(',').count() < count))
 }
 
 /// Whether a host list such as `gpu[01-04,7],login` names the host.

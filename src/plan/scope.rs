@@ -21,11 +21,11 @@ pub struct Scope<'a> {
 impl<'a> Scope<'a> {
     pub fn of(request: &Request, leases: &'a [Lease]) -> Self {
         let parent = parent(request, leases);
-        let chain = match (parent, request.job()) {
-            (Some(parent), _) => parent.within.iter().cloned().chain([parent.id.clone()]).collect(),
-            (None, Some(job)) => [job.scope.clone()].into_iter().chain(task_scope(request)).collect(),
-            (None, None) => Vec::new(),
+        let mut chain: Vec<String> = match parent {
+            Some(parent) => parent.within.iter().chain([&parent.id]).cloned().collect(),
+            None => request.job().iter().map(|job| job.scope.clone()).collect(),
         };
+        chain.extend(task_scope(request));
         let is_foreign = |lease: &&Lease| {
             request.job().is_some_and(|job| lease.kind != Kind::Job && !lease.is_within(&job.scope))
         };
@@ -63,8 +63,8 @@ impl<'a> Scope<'a> {
 }
 
 /// Slurm may bind two tasks to one GPU, and then they must not wait for each other.
-fn task_scope(request: &Request) -> Option<String> {
-    let task = request.task.as_ref().filter(|_| request.bound)?;
+pub fn task_scope(request: &Request) -> Option<String> {
+    let task = request.task.as_ref().filter(|task| request.bound && task.local_size > 1)?;
     Some(format!("task:{}.{}", task.launcher.identity(&request.env).join("."), task.rank))
 }
 
