@@ -42,16 +42,20 @@ pub fn run(arguments: Vec<Vec<u8>>, environment: Vec<Vec<u8>>) -> u8 {
                 );
             }
         })?;
-        dispatch(invocation, Env(environment), &signals)
+        dispatch(invocation, Env(environment.clone()), &signals)
     };
     // A panic must not reach the C `main`, which would abort.
     let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Error::Reported(FAILED)));
     let is_hook =
         word(1) == "slurm" && arguments.iter().any(|word| HOOKS.iter().any(|(name, _)| word == name));
     outcome.unwrap_or_else(|error| {
-        output::complain(&error);
         // A hook that fails drains the node or ends the task, and no error of ours is worth that.
-        if is_hook { 0 } else { error.status() }
+        if is_hook {
+            output::complain(&error);
+            return 0;
+        }
+        ranks::complain(&error, Env(environment));
+        error.status()
     })
 }
 
