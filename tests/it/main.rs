@@ -18,6 +18,11 @@ mod transparency;
 // A shared machine.
 
 // Ranks and Slurm.
+mod mpi;
+mod rank_examples;
+mod ranks;
+mod scheduler;
+mod slurm;
 
 // Faults.
 

@@ -1,6 +1,8 @@
 //! A simulated machine with a lease directory of its own, and ways to run things on it.
 
+pub mod cluster;
 mod job;
+pub mod parallel;
 
 use std::ffi::OsStr;
 use std::fs;

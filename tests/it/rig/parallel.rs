@@ -1,0 +1,111 @@
+//! What tests of ranks need: a gate to hold them at, a network of their own, and their reports.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::fcntl::{Flock, FlockArg};
+use nix::sched::{CloneFlags, setns, unshare};
+
+use super::{Job, Outcome, Rig};
+
+/// Prints the rank and its mask. Given a gate's name, it then waits until that opens.
+const SHOW: &str = r#"#!/bin/sh
+rank=${LOCAL_RANK:-${OMPI_COMM_WORLD_LOCAL_RANK:-${MPI_LOCALRANKID:-${SLURM_LOCALID:-0}}}}
+echo "rank $rank sees ${CUDA_VISIBLE_DEVICES-unset}"
+[ $# = 0 ] || exec flock --shared "$1" true
+"#;
+
+/// Launchers give their standard input to one rank at most, so ranks wait on a lock instead.
+/// It opens when dropped.
+pub struct Gate(#[expect(dead_code, reason = "held for its lock")] Flock<File>);
+
+impl Rig {
+    /// With the program `show`, and with what Open MPI needs on a small machine, as root.
+    pub fn for_ranks(machine: gpusim::Machine) -> Self {
+        let rig = Self::new(machine)
+            .with_env("OMPI_ALLOW_RUN_AS_ROOT", "1")
+            .with_env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+            .with_env("OMPI_MCA_rmaps_base_oversubscribe", "1")
+            .with_env("OMPI_MCA_mpi_yield_when_idle", "1")
+            .with_env("OMPI_MCA_oob_tcp_if_include", "lo")
+            .with_env("OMPI_MCA_btl", "self,vader");
+        rig.script("bin/show", SHOW);
+        // Two mpiruns that start together race to make their session directory.
+        rig.script(
+            "bin/mpirun",
+            "#!/bin/sh\nTMPDIR=$(mktemp -d \"$HOME/mpi.XXX\") exec mpirun.openmpi \"$@\"",
+        );
+        rig
+    }
+
+    pub fn gate(&self, name: &str) -> Gate {
+        Gate(Flock::lock(File::create(self.path(name)).unwrap(), FlockArg::LockExclusive).unwrap())
+    }
+
+    pub fn start_shell(&self, script: &str) -> Job {
+        Job::spawn(self.command("sh").args(["-c", script]))
+    }
+}
+
+pub fn example(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(name)
+}
+
+fn by_rank(output: &str) -> String {
+    let report = |line: &str| {
+        let (rank, mask) = line.trim_end_matches('\r').strip_prefix("rank ")?.split_once(" sees ")?;
+        Some((rank.parse().unwrap(), mask.to_string()))
+    };
+    let mut reports: Vec<(usize, String)> = output.lines().filter_map(report).collect();
+    reports.sort();
+    reports.into_iter().map(|(_, mask)| mask).collect::<Vec<_>>().join(" ")
+}
+
+impl Outcome {
+    /// What each `show` printed, in the order of the ranks, with blanks between.
+    #[track_caller]
+    pub fn masks(&self) -> String {
+        by_rank(self.ok())
+    }
+
+    /// How many messages gpuwrap printed.
+    pub fn messages(&self) -> usize {
+        self.stderr.lines().filter(|line| line.starts_with("gpuwrap: ")).count()
+    }
+}
+
+impl Job {
+    /// As [`Outcome::masks`], for ranks that are still running.
+    #[track_caller]
+    pub fn masks(&mut self, ranks: usize) -> String {
+        let mut output = String::new();
+        for _ in 0..ranks {
+            output += &(self.line() + "\n");
+        }
+        by_rank(&output)
+    }
+}
+
+/// Launchers listen on every interface. While this lives, what the thread starts has only a
+/// loopback of its own, so clusters also run side by side on the same ports.
+pub struct PrivateNetwork {
+    before: File,
+}
+
+impl PrivateNetwork {
+    pub fn enter() -> Self {
+        let before = File::open("/proc/thread-self/ns/net").unwrap();
+        unshare(CloneFlags::CLONE_NEWNET).expect("root, to make a network namespace");
+        // With no address but 127.0.0.1, getaddrinfo takes IPv4 to be unconfigured.
+        let script = "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && ip address add 127.0.0.2/8 dev lo";
+        Outcome::of(Command::new("sh").args(["-c", script])).ok();
+        Self { before }
+    }
+}
+
+impl Drop for PrivateNetwork {
+    fn drop(&mut self) {
+        let _ = setns(&self.before, CloneFlags::CLONE_NEWNET);
+    }
+}
