@@ -16,8 +16,9 @@ use crate::model::grant::{Grant, GrantedGpu, GroupOutcome, Ruling};
 use crate::model::launchers::Task;
 use crate::model::lease::{FORMAT, Kind, Lease, ProcessId};
 use crate::model::request::Request;
+use crate::model::scheduler::STEP_MASK;
 use crate::model::text::{self, stable_hash};
-use crate::plan::scope::{Scope, task_scope};
+use crate::plan::scope::{Scope, prolog_group, task_scope};
 use crate::sys;
 use crate::sys::vigil::{Vigil, Wake};
 
@@ -52,8 +53,12 @@ pub fn group_key(request: &mut Request, site: &mut Site) -> Result<Option<String
                 || parent.group.as_ref().is_some_and(|key| key.starts_with(&job))
                 || task_scope(request).is_some_and(|scope| parent.is_within(&scope))
         };
-        if Scope::of(request, &view.leases).parent.is_some_and(is_this_tasks) {
-            (request.task, request.bound) = (None, false);
+        match Scope::of(request, &view.leases).parent {
+            Some(parent) if parent.group.is_some() && parent.group == prolog_group(request) => {
+                undo_task_prolog(request);
+            }
+            Some(parent) if is_this_tasks(parent) => (request.task, request.bound) = (None, false),
+            _ => {}
         }
     }
     // Ranks with different ceilings cannot be dealt from one set.
@@ -61,7 +66,20 @@ pub fn group_key(request: &mut Request, site: &mut Site) -> Result<Option<String
     Ok(request.rank().map(|_| format!("{job}-{ceiling:016x}")))
 }
 
+/// The hook dealt without knowing the task's options, so a wrapped task starts again from Slurm's mask.
+fn undo_task_prolog(request: &mut Request) {
+    let env = &mut request.env;
+    let is_hooks = [env::INDICES, env::UUIDS].iter().any(|list| env.get(list) == env.get(env::MASK));
+    if is_hooks {
+        env.apply(&vec![(env::MASK.into(), env.text(STEP_MASK)), (env::LEASE.into(), None)]);
+    } else {
+        request.task = None;
+    }
+    request.bound = false;
+}
+
 pub fn obtain(request: &mut Request, site: &mut Site, tenure: &Tenure, key: &str) -> Result<Held> {
+    let key = tenure.group.as_deref().unwrap_or(key);
     let tenure = Tenure { group: Some(key.into()), ..tenure.clone() };
     let mut own_plan = None;
     loop {

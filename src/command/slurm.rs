@@ -17,10 +17,11 @@ use crate::model::machine::{ComputeMode, Fault, Machine};
 use crate::model::options::Verify;
 use crate::model::policy::Policy;
 use crate::model::request::Request;
-use crate::model::scheduler::slurm_scope;
+use crate::model::scheduler::{STEP_MASK, slurm_scope};
 use crate::model::text::printable;
 use crate::model::units::show_size;
 use crate::plan::environment::Outlook;
+use crate::plan::scope::prolog_group;
 use crate::probe::inventory::Depth;
 use crate::report::{self, refusal};
 use crate::sys::vigil::Vigil;
@@ -51,12 +52,17 @@ fn task_prolog(flags: &[Setting], env: Env) -> Result<()> {
     request.options.timeout =
         Some(request.options.timeout.map_or(TASK_PATIENCE, |timeout| timeout.min(TASK_PATIENCE)));
     // A lock taken here would be gone before the task starts.
-    let tenure =
-        Tenure { kind: Kind::Reservation, pid: Some(pid), program: "srun".into(), ..Tenure::default() };
+    let tenure = Tenure {
+        kind: Kind::Reservation,
+        pid: Some(pid),
+        program: "srun".into(),
+        group: prolog_group(&request),
+        ..Tenure::default()
+    };
     let held = obtain(&mut request, &tenure, &mut Vigil::default())?;
-    output::print(&report::shell::task_prolog(
-        &Outlook::new(&request, &held.grant).variables(Some(held.lease_id())),
-    ))?;
+    let mut variables = Outlook::new(&request, &held.grant).variables(Some(held.lease_id()));
+    variables.push((STEP_MASK.into(), request.env.text(env::MASK).unwrap_or_default()));
+    output::print(&report::shell::task_prolog(&variables))?;
     if let Some(claim) = held.claim {
         claim.leave_standing();
     }

@@ -7,6 +7,8 @@ const MASK_SCHEDULERS: [(&str, &str); 3] =
     [("flux", "FLUX_JOB_ID"), ("lsf", "LSB_JOBID"), ("pbs", "PBS_JOBID")];
 
 const GPUS_ON_NODE: &str = "SLURM_GPUS_ON_NODE";
+/// The mask that Slurm gave a task, kept by the TaskProlog that replaced it.
+pub const STEP_MASK: &str = "GPUWRAP_STEP_MASK";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Allocation {
@@ -59,6 +61,11 @@ pub fn allocation(env: &Env, host: &str) -> Allocation {
     let on_node = env.text("SLURMD_NODENAME").is_some()
         || env.get("SLURM_JOB_NODELIST").is_some_and(|list| lists_host(&list, host));
     if on_node && !has_mask { Allocation::Empty } else { Allocation::None }
+}
+
+/// Whether the mask names as many GPUs as Slurm granted here.
+pub fn is_whole_grant(env: &Env, mask: &str) -> bool {
+    env.number(GPUS_ON_NODE) == Some(mask.split(',').count())
 }
 
 /// Whether Slurm has given this task a mask of its own, which must not be split again.

@@ -3,9 +3,10 @@
 use std::collections::{BTreeSet, HashSet};
 
 use crate::model::env::{self, Env};
+use crate::model::launchers::SRUN;
 use crate::model::lease::{Kind, Lease, Restore};
 use crate::model::request::Request;
-use crate::model::scheduler::slurm_scope;
+use crate::model::scheduler::{is_whole_grant, slurm_scope};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scope<'a> {
@@ -31,7 +32,11 @@ impl<'a> Scope<'a> {
         };
         let intruded =
             leases.iter().filter(is_foreign).flat_map(|lease| &lease.uuids).map(String::as_str).collect();
-        Self { parent, intruded, ..Self::inside(chain, leases) }
+        let mut scope = Self { parent, intruded, ..Self::inside(chain, leases) };
+        if let Some(group) = prolog_group(request) {
+            scope.rivals.retain(|lease| lease.group.as_ref() != Some(&group));
+        }
+        scope
     }
 
     pub fn inside(chain: Vec<String>, leases: &'a [Lease]) -> Self {
@@ -68,6 +73,13 @@ pub fn task_scope(request: &Request) -> Option<String> {
     Some(format!("task:{}.{}", task.launcher.identity(&request.env).join("."), task.rank))
 }
 
+/// The group in which the TaskProlog claims for this task's step. Its leases are no rivals of the
+/// step's own claim, which takes their place.
+pub fn prolog_group(request: &Request) -> Option<String> {
+    request.task.as_ref().filter(|task| *task.launcher == SRUN)?;
+    Some(format!("task-prolog:{}.{}", request.uid, SRUN.identity(&request.env).join(".")))
+}
+
 /// The live lease that `GPUWRAP_LEASE` names.
 fn parent<'a>(request: &Request, leases: &'a [Lease]) -> Option<&'a Lease> {
     let id = request.env.text(env::LEASE)?;
@@ -98,7 +110,8 @@ pub fn forget_ended_reservations(env: &mut Env, leases: &[Lease]) {
     while let Some(mut restore) =
         reservation(env).filter(|restore| leases.iter().all(|lease| lease.id != restore.lease))
     {
-        if env.get(env::MASK).is_none_or(|mask| mask != restore.mask) {
+        // A job submitted from that shell may be granted the very same numbers.
+        if env.get(env::MASK).is_none_or(|mask| mask != restore.mask || is_whole_grant(env, &mask)) {
             restore.before.retain(|(name, _)| name != env::MASK && name != env::ORDER);
         }
         // What is put back is shorter each time, so this ends.

@@ -72,6 +72,16 @@ fn a_grant_with_no_mask_is_still_a_ceiling() {
 }
 
 #[test]
+fn an_ended_reservation_does_not_widen_a_job_submitted_from_it() {
+    let rig = Rig::for_ranks(cards(4));
+    let script = format!(
+        "export CUDA_VISIBLE_DEVICES=0,1,2,3; eval \"$(gpuwrap reserve -n 2 -d 1,2)\"
+         gpuwrap release >/dev/null; {JOB}; gpuwrap -n all show"
+    );
+    assert_eq!(rig.shell(&script).masks(), "1,2");
+}
+
+#[test]
 fn a_lone_task_that_narrows_its_mask_still_sees_its_other_launches() {
     let rig = Rig::for_ranks(cards(4));
     let _gate = rig.gate("gate");

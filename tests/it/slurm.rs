@@ -126,7 +126,6 @@ fn hooks_give_each_task_a_gpu_and_leave_the_rest_alone() {
     let _neighbour = neighbour(&cluster);
     for (command, masks) in [
         ("-n3 --gres=gpu:3 show", "3 4 5"),
-        ("-n3 --gres=gpu:3 gpuwrap show", "3 4 5"),
         ("-n2 --gpus-per-task=2 show", "3,4 5,6"),
         ("-n1 --gres=gpu:3 show", "3,4,5"),
         ("-n2 show", "unset unset"),
@@ -138,6 +137,18 @@ fn hooks_give_each_task_a_gpu_and_leave_the_rest_alone() {
     cluster.write(".config/gpuwrap/policy.toml", "[defaults]\ngpus = 2");
     assert_eq!(cluster.shell("srun -n2 --gres=gpu:4 show").masks(), "3,4 5,6");
     assert_eq!(cluster.syslog(), "");
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn a_tasks_own_options_outrank_the_task_prolog() {
+    let cluster = Cluster::with_hooks(cards(8));
+    let _neighbour = neighbour(&cluster);
+    for (options, masks) in [("", "3 4"), ("-n 2", "3,4 5,6"), ("--view job", "3,4 3,4")] {
+        let outcome = cluster.shell(&format!("srun -n2 --gres=gpu:4 gpuwrap {options} show"));
+        assert_eq!((outcome.masks().as_str(), outcome.messages()), (masks, 1), "{outcome:?}");
+    }
+    assert_eq!(cluster.shell("srun -n2 --gres=gpu:4 gpuwrap --no-ranks -n all show").masks(), "3 4");
 }
 
 #[test]
