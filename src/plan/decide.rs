@@ -1,16 +1,21 @@
 //! The plan for one launch: the value that a launch acts on and that `explain` prints.
 
+mod award;
+mod limits;
+
 use std::rc::Rc;
 
+use self::award::broken_pairs;
+use self::limits::user_limit;
 use super::bounds::{self, Bounds};
 use super::deal::{self, fill};
 use super::preference::{Criterion, Preference};
 use super::supply::Situation;
-use crate::model::grant::{Deal, Grant, GrantedGpu};
-use crate::model::machine::{ComputeMode, Machine};
-use crate::model::options::{Ids, Peers, Verify};
+use crate::model::grant::{Deal, Grant};
+use crate::model::machine::{ComputeMode, Gpu, Machine};
+use crate::model::options::Peers;
 use crate::model::queue::{Pool, Wish};
-use crate::model::refusal::{BrokenPair, Cause, ContextFailure, Obstacle, Refusal, Source, Verdict};
+use crate::model::refusal::{Cause, ContextFailure, Obstacle, Refusal, Source, Verdict};
 use crate::model::request::Request;
 use crate::model::topology::{Link, Topology, Trial, pairs};
 use crate::model::warning::{Remark, Warning};
@@ -66,7 +71,7 @@ impl Plan {
         Some(Self::of(outcome))
     }
 
-    pub fn of(outcome: Result<Choice, Cause>) -> Self {
+    fn of(outcome: Result<Choice, Cause>) -> Self {
         Self {
             outcome,
             verdicts: Vec::new(),
@@ -95,7 +100,7 @@ pub fn plan(request: &Request, situation: &Situation, known: Known) -> Plan {
         needs_topology: false,
     };
     let outcome = planner.decide();
-    let verdict = |(gpu, obstacle): (&crate::model::machine::Gpu, Option<Obstacle>)| Verdict {
+    let verdict = |(gpu, obstacle): (&Gpu, Option<Obstacle>)| Verdict {
         index: gpu.index,
         label: gpu.label(),
         uuid: gpu.uuid.clone(),
@@ -131,11 +136,6 @@ pub fn still_fits(request: &Request, situation: &Situation, choice: &Choice) -> 
 /// Bytes for all the ranks on one GPU.
 fn need(request: &Request, machine: &Machine, position: usize, deal: Deal) -> u64 {
     request.need(machine.gpus[position].total()).saturating_mul(deal.crowd() as u64)
-}
-
-/// GPUs that a scheduler or a parent lease gave are charged to no limit again.
-fn user_limit(request: &Request, situation: &Situation) -> Option<usize> {
-    request.settings.max_gpus_per_user().filter(|_| !situation.scope.is_granted())
 }
 
 struct Planner<'a> {
@@ -222,14 +222,6 @@ impl Planner<'_> {
         self.obstacles.clone_from(&self.bounds.barred);
     }
 
-    fn tightest_limit(&self) -> Option<(&'static str, usize)> {
-        let per_job =
-            self.request.settings.max_gpus_per_job().filter(|_| self.situation.scope.parent.is_none());
-        let limits =
-            [("max_gpus_per_job", per_job), ("max_gpus_per_user", user_limit(self.request, self.situation))];
-        limits.into_iter().filter_map(|(key, limit)| Some((key, limit?))).min_by_key(|&(_, limit)| limit)
-    }
-
     fn free_now(&mut self, allowed: &[usize], deal: Deal) -> Vec<usize> {
         let machine = self.situation.machine;
         for &position in allowed {
@@ -243,27 +235,6 @@ impl Planner<'_> {
 
     fn unleased(&self) -> usize {
         self.situation.supply.iter().filter(|supply| supply.holder.is_none()).count()
-    }
-
-    /// The free GPUs to choose from, and how many may be taken. Sharing one that the user already
-    /// holds costs nothing.
-    fn within_user_limit(&self, free: &[usize]) -> (Vec<usize>, usize) {
-        let Some(limit) = user_limit(self.request, self.situation) else {
-            return (free.to_vec(), free.len());
-        };
-        let held = self.situation.scope.held_by(self.request.uid);
-        let allowance = limit.saturating_sub(held.len());
-        let (mut pool, new): (Vec<usize>, Vec<usize>) = free
-            .iter()
-            .partition(|&&position| held.contains(self.situation.machine.gpus[position].uuid.as_str()));
-        let seats = self.request.rank().map_or(1, |task| task.local_size);
-        if pool.is_empty() || allowance >= self.request.count().max * seats {
-            return (free.to_vec(), allowance.min(free.len()));
-        }
-        pool.extend(new.into_iter().take(allowance));
-        pool.sort_unstable();
-        let most = pool.len();
-        (pool, most)
     }
 
     fn wish_for(&self, allowed: &[usize], deal: Deal) -> Wish {
@@ -309,138 +280,4 @@ impl Planner<'_> {
             }
         }
     }
-
-    fn links(&self, set: &[usize]) -> Vec<(usize, usize, Link)> {
-        let with = |topology: &Topology| pairs(set).map(|(a, b)| (a, b, topology.link(a, b))).collect();
-        self.topology.as_ref().map(with).unwrap_or_default()
-    }
-
-    /// Why an open count came to less than the free GPUs.
-    fn remarks(
-        &self,
-        taken: usize,
-        free: usize,
-        limit: Option<(&'static str, usize)>,
-        by_peers: bool,
-    ) -> Vec<Remark> {
-        let (request, count) = (self.request, self.request.count());
-        let wanted_more = count.max > count.min && taken < free.min(count.max);
-        let remark = match (limit, self.bounds.inherited) {
-            _ if by_peers && taken >= request.settings.max_peer_group() => {
-                Some(Remark::PeerLimit { usable: free, limit: request.settings.max_peer_group() })
-            }
-            (Some((key, limit)), _) if wanted_more && !by_peers => Some(Remark::Limit { key, limit }),
-            (_, Some(granted)) if granted > taken && request.job().is_some() && self.count_is_default() => {
-                Some(Remark::SchedulerGaveMore { granted })
-            }
-            _ => None,
-        };
-        let launcher = super::advice::launcher_remark(&request.command).filter(|_| self.count_is_default());
-        launcher.or(remark).into_iter().collect()
-    }
-
-    fn count_is_default(&self) -> bool {
-        let request = self.request;
-        request.options.gpus.is_none()
-            && request.named.is_none()
-            && request.rank().is_none()
-            && !request.bound
-    }
-
-    fn grant(&mut self, mut positions: Vec<usize>, pool: &[usize], deal: Deal) -> Choice {
-        let (request, situation, machine) = (self.request, self.situation, self.situation.machine);
-        let seen = deal::seen(deal, positions.len() / deal.seats);
-        let is_one_set = seen == 1 || seen == positions.len();
-        let same_gpus = |order: &&Vec<usize>| {
-            order.len() == positions.len() && order.iter().all(|at| positions.contains(at))
-        };
-        if let Some(order) = self.bounds.orders.iter().find(same_gpus).filter(|_| is_one_set) {
-            positions.clone_from(order);
-        }
-        let links: Vec<_> = positions.chunks(seen).flat_map(|set| self.links(set)).collect();
-        let needs_trial = |link: &Link| {
-            link.p2p
-                && (link.trial == Trial::Untested
-                    || (link.trial == Trial::Enabled && request.options.peers.is_strict()))
-        };
-        let in_doubt = |&at: &usize| match request.options.verify {
-            Verify::Always => true,
-            Verify::Never => false,
-            Verify::Auto => {
-                let plenty = |room| room / 2 >= need(request, machine, at, deal);
-                machine.gpus[at].memory_assumed || !situation.supply[at].room.is_some_and(plenty)
-            }
-        };
-        let grant = Grant {
-            gpus: positions.iter().map(|&position| self.granted(position, deal)).collect(),
-            deal,
-            by_uuid: match request.options.ids {
-                Ids::Uuid => true,
-                Ids::Auto => !machine.indices_are_safe(),
-                Ids::Index => positions.iter().any(|&position| machine.gpus[position].mig.is_some()),
-            },
-            broken_pair: links.iter().any(|(_, _, link)| link.trial.is_broken()),
-        };
-        let preference = Preference { seen_together: seen > 1, ..self.preference(false) };
-        let choice = Choice {
-            doubted: positions.iter().copied().filter(in_doubt).collect(),
-            untried: links.iter().filter(|(_, _, link)| needs_trial(link)).map(|&(a, b, _)| (a, b)).collect(),
-            runner_up: (self.known.explain && is_one_set)
-                .then(|| preference.runner_up(pool, &positions))
-                .flatten(),
-            remarks: Vec::new(),
-            grant,
-            positions,
-            links,
-        };
-        self.warn_about(&choice);
-        choice
-    }
-
-    fn granted(&self, position: usize, deal: Deal) -> GrantedGpu {
-        let gpu = &self.situation.machine.gpus[position];
-        let shares = self.request.options.share || self.request.job().is_some_and(|job| job.shared);
-        // All of a parent's share is still only a share of the GPU.
-        let inherited = self.situation.scope.parent.and_then(|parent| parent.budget(&gpu.uuid));
-        let own = shares.then(|| need(self.request, self.situation.machine, position, deal));
-        GrantedGpu {
-            index: gpu.index,
-            label: gpu.label(),
-            uuid: gpu.uuid.clone(),
-            name: gpu.name.clone(),
-            total: gpu.total(),
-            budget: own.or(inherited),
-            near_cpus: gpu.near_cpus.clone(),
-        }
-    }
-
-    fn warn_about(&mut self, choice: &Choice) {
-        let (request, situation, machine) = (self.request, self.situation, self.situation.machine);
-        let (grant, warnings) = (&choice.grant, &mut self.bounds.warnings);
-        warnings.extend(broken_pairs(machine, &choice.links).into_iter().map(Warning::Broken));
-        for (uuid, failure) in self.known.failures {
-            let label = machine.position(uuid).map(|position| machine.gpus[position].label());
-            warnings.extend(label.map(|label| Warning::Skipped { label, failure: *failure }));
-        }
-        if request.options.ids == Ids::Index && !machine.indices_are_safe() {
-            warnings.push(if grant.by_uuid { Warning::InstanceHasNoIndex } else { Warning::UnsafeIndices });
-        }
-        if !grant.deal.is_even() {
-            warnings.push(Warning::Uneven { ranks: grant.deal.ranks, gpus: grant.gpus.len() });
-        }
-        for (gpu, &position) in grant.gpus.iter().zip(&choice.positions) {
-            let in_use = situation.supply[position].outside_use.is_some()
-                || situation.scope.intruded.contains(gpu.uuid.as_str());
-            if in_use && gpu.budget.is_none() && !request.bound {
-                warnings.push(Warning::GrantInUse { label: gpu.label.clone() });
-            }
-        }
-    }
-}
-
-fn broken_pairs(machine: &Machine, links: &[(usize, usize, Link)]) -> Vec<BrokenPair> {
-    let broken = links.iter().filter(|(_, _, link)| link.trial.is_broken());
-    broken
-        .map(|&(a, b, link)| BrokenPair(machine.gpus[a].label(), machine.gpus[b].label(), link.trial))
-        .collect()
 }
