@@ -14,6 +14,7 @@ use crate::lease::ledger::View;
 use crate::model::grant::{Grant, GrantedGpu};
 use crate::model::lease::{Kind, Lease};
 use crate::model::request::Request;
+use crate::model::text::stable_hash;
 use crate::model::warning::Warning;
 use crate::plan::decide::{self, Choice, Plan};
 use crate::plan::scope::Scope;
@@ -141,7 +142,7 @@ pub fn acquire(
         let Some((claim, view)) = claimed else {
             // Both sides of a collision may withdraw, and must not come back together.
             std::thread::sleep(Duration::from_micros(
-                crate::model::text::stable_hash(sys::now().to_le_bytes()) % MAX_JITTER_MICROS,
+                stable_hash(sys::now().to_le_bytes()) % MAX_JITTER_MICROS,
             ));
             continue;
         };
@@ -155,7 +156,7 @@ pub fn acquire(
             {
                 gpu.near_cpus = site.hardware.near_cpus(request, &look.machine, position, site.vigil)?;
             }
-            return Ok(Some(Held { grant, claim: Some(claim), plan: Some(look.plan) }));
+            return Ok(Some(Held { grant, claim: Some(claim), plan: Some(look.plan.verified()) }));
         }
         site.drop_reading();
     }

@@ -21,13 +21,14 @@ use crate::model::machine::Machine;
 use crate::model::options::{Options, Peers, Verify};
 use crate::model::policy::Policy;
 use crate::model::request::Request;
+use crate::model::text::counted;
 use crate::model::topology::{Link, pairs};
 use crate::model::units::Count;
 use crate::probe::inventory::Depth;
 use crate::probe::trials::Rigour;
 use crate::report::checks::{self, Cuda, Evidence, LeaseDirectory};
 use crate::report::doctor::{self, TriedPair};
-use crate::report::{error::os_text, refusal};
+use crate::report::{error::os_text, layout::gpu_list, refusal};
 use crate::sys::vigil::Vigil;
 
 #[derive(Default)]
@@ -168,7 +169,7 @@ fn try_pairs(mut request: Request) -> Result<Report> {
     };
     let mut vigil = Vigil::default();
     let mut site = Site::open(&request, &mut vigil)?;
-    let mut machine = site.hardware.read(&request, Depth::Launch, site.vigil)?;
+    let mut machine = site.hardware.read(&request, Depth::Everything, site.vigil)?;
     let tenure = Tenure { program: "gpuwrap".into(), ..Tenure::default() };
     let held = acquire(&mut request, &mut site, &tenure, None)?.ok_or(Error::Interrupted)?;
     site.hardware.add_topology(&request, &mut machine, Some(&site.ledger.directory), site.vigil)?;
@@ -185,7 +186,7 @@ fn try_pairs(mut request: Request) -> Result<Report> {
         .collect();
     let (total, mut line) = (queue.len(), LiveLine::new(&request.env));
     if total > 0 && !line.is_possible() {
-        output::say(&format!("trying {}", crate::model::text::counted(total, "pair")));
+        output::say(&format!("trying {}", counted(total, "pair")));
     }
     while !queue.is_empty() {
         let done = total - queue.len();
@@ -223,7 +224,7 @@ fn try_pairs(mut request: Request) -> Result<Report> {
     if !left_out.is_empty() {
         checks.push(Check::skip(
             "pairs",
-            format!("{}: not tried, being busy or ruled out", crate::report::layout::gpu_list(&left_out)),
+            format!("{}: not tried, being busy or ruled out", gpu_list(&left_out)),
         ));
     }
     Ok(Report { checks, tried: Some((machine, positions, tried)) })

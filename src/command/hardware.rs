@@ -52,9 +52,10 @@ impl Hardware {
     }
 
     fn ask_driver(&mut self, request: &Request, depth: Depth, vigil: &mut Vigil) -> Result<Machine> {
+        let everything = depth == Depth::Everything;
         let mut machine = self.inventory(request)?.machine(depth, vigil)?;
         machine.mps = host::mps_is_running(&request.env);
-        if depth == Depth::Everything || bounds::needs_node_indices(request) {
+        if everything || bounds::needs_node_indices(request) {
             host::add_node_indices(&mut machine);
         }
         // With unified memory NVML knows no sizes. CUDA tells the total now, and verification the rest.

@@ -98,13 +98,16 @@ impl<'a> Site<'a> {
         if let Some(reading) = self.reading.take().filter(|reading| reading.taken.elapsed() < READING_LIFE) {
             return Ok(reading);
         }
-        let leases = self.ledger.read()?.lease_ids();
-        let machine = match self.hardware.read(request, Depth::Launch, self.vigil) {
+        let view = self.ledger.read()?;
+        let whole =
+            Scope::of(request, &view.leases).rivals.into_iter().filter(|lease| lease.budgets.is_empty());
+        let held = whole.flat_map(|lease| lease.uuids.clone()).collect();
+        let machine = match self.hardware.read(request, Depth::Launch { held }, self.vigil) {
             // A count that may be 0 is met on a machine with no driver.
             Err(Error::Driver(error)) if error.is_absence() && request.count().min == 0 => Machine::default(),
             machine => machine?,
         };
-        Ok(Reading { machine, taken: Instant::now(), leases })
+        Ok(Reading { machine, taken: Instant::now(), leases: view.lease_ids() })
     }
 
     /// For a claim, the look holds the mutex if it could get it.

@@ -8,7 +8,7 @@ use crate::model::mask::as_the_driver_reads;
 use crate::model::refusal::{Cause, Obstacle, Source};
 use crate::model::request::Request;
 use crate::model::scheduler::Allocation;
-use crate::model::text::join;
+use crate::model::text::{counted, join};
 use crate::model::warning::Warning;
 
 #[derive(Clone, Debug, Default)]
@@ -195,10 +195,8 @@ fn named_gpus(
     let base = request.options.ordinal_base;
     let find = |&ordinal: &usize| {
         visible.get(ordinal).copied().ok_or_else(|| {
-            let problem = format!(
-                "the command would see {} here, numbered from {base}",
-                crate::model::text::counted(visible.len(), "GPU")
-            );
+            let problem =
+                format!("the command would see {} here, numbered from {base}", counted(visible.len(), "GPU"));
             bad(Source::Remap, &join(named.iter().map(|ordinal| ordinal + base), ","), problem)
         })
     };

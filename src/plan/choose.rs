@@ -7,6 +7,8 @@
 
 use std::cmp::Reverse;
 
+use crate::model::topology;
+
 /// Sets are bit masks.
 pub const MAX_POOL: usize = 64;
 const MAX_EXACT_POOL: usize = 16;
@@ -95,7 +97,7 @@ impl Problem {
     }
 
     pub fn merit(&self, set: &[usize]) -> Merit {
-        let pairs = || crate::model::topology::pairs(set).map(|(a, b)| self.pairs[a][b]);
+        let pairs = || topology::pairs(set).map(|(a, b)| self.pairs[a][b]);
         Merit {
             broken: pairs().any(|pair| pair.broken),
             unlike: pairs().any(|pair| pair.unlike),

@@ -81,6 +81,16 @@ impl Plan {
         }
     }
 
+    /// The same plan, once its checks have passed.
+    pub fn verified(mut self) -> Self {
+        if let Ok(choice) = &mut self.outcome {
+            let tried = choice.links.iter_mut().filter(|(a, b, _)| choice.untried.contains(&(*a, *b)));
+            tried.for_each(|(_, _, link)| link.trial = Trial::Enabled);
+            (choice.doubted, choice.untried) = (Vec::new(), Vec::new());
+        }
+        self
+    }
+
     pub fn refusal(&self) -> Option<Refusal> {
         let cause = self.outcome.as_ref().err()?.clone();
         Some(Refusal { cause, verdicts: self.verdicts.clone() })

@@ -10,17 +10,21 @@ use crate::error::{DriverError, Result};
 use crate::model::machine::{ComputeMode, Fault, Gpu, MAX_DEVICES, Machine, MigInstance};
 use crate::model::settings::Settings;
 use crate::model::topology::{Link, Pcie, Topology};
-use crate::model::units::MIB;
+use crate::model::units::{GIB, MIB};
 use crate::sys::vigil::Vigil;
 
 /// No process and no display fits in this, so a launch spares itself the slow queries for them.
 const NEXT_TO_NOTHING: u64 = 4 * MIB;
+/// More than any driver keeps for itself.
+const MAX_RESERVE: u64 = GIB;
 const MAX_NVLINKS: u32 = 36;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Depth {
-    /// Only what can change a plan.
-    Launch,
+    /// Only what can change a plan; so not who is using the GPUs that others hold whole.
+    Launch {
+        held: Vec<String>,
+    },
     Everything,
 }
 
@@ -36,7 +40,7 @@ pub struct Inventory(Session<Question>);
 impl Inventory {
     pub fn start(settings: &Settings) -> Result<Self> {
         let answer = |nvml: &mut Nvml, question| match question {
-            Question::Machine(depth) => reply(machine(nvml, depth, settings)),
+            Question::Machine(depth) => reply(machine(nvml, &depth, settings)),
             Question::Topology(gpus) => reply(Ok(topology(nvml, &gpus))),
             Question::NearCpus(index) => {
                 reply(Ok(nvml.device(index as u32).and_then(Device::near_cpus).unwrap_or_default()))
@@ -62,7 +66,7 @@ impl Inventory {
     }
 }
 
-fn machine(nvml: &Nvml, depth: Depth, settings: &Settings) -> std::result::Result<Machine, DriverError> {
+fn machine(nvml: &Nvml, depth: &Depth, settings: &Settings) -> std::result::Result<Machine, DriverError> {
     let count = nvml.count().map_err(|code| nvml::failed("nvmlDeviceGetCount", code))?;
     // A first handle can take seconds, so all come before any memory is read.
     let devices: Vec<Call<Device>> =
@@ -94,7 +98,7 @@ fn optional<T>(call: Call<T>) -> Call<Option<T>> {
 }
 
 /// Returns its MIG instances.
-fn read_card(device: Device, gpu: &mut Gpu, depth: Depth, settings: &Settings) -> Call<Vec<Gpu>> {
+fn read_card(device: Device, gpu: &mut Gpu, depth: &Depth, settings: &Settings) -> Call<Vec<Gpu>> {
     gpu.uuid = device.uuid()?;
     gpu.name = optional(device.name())?.unwrap_or_default();
     gpu.pci = optional(device.pci())?.unwrap_or_default();
@@ -103,7 +107,7 @@ fn read_card(device: Device, gpu: &mut Gpu, depth: Depth, settings: &Settings) -
         Some(1 | 3) => ComputeMode::Exclusive,
         _ => ComputeMode::Default,
     };
-    if depth == Depth::Everything {
+    if *depth == Depth::Everything {
         gpu.minor = device.minor().ok().map(|minor| minor as usize);
         gpu.persistence = device.is_persistent().ok();
     }
@@ -131,12 +135,16 @@ fn read_card(device: Device, gpu: &mut Gpu, depth: Depth, settings: &Settings) -
     Ok(instances)
 }
 
-fn read_use(device: Device, gpu: &mut Gpu, depth: Depth, settings: &Settings) -> Call<()> {
-    gpu.memory = match device.memory() {
+fn read_use(device: Device, gpu: &mut Gpu, depth: &Depth, settings: &Settings) -> Call<()> {
+    let memory = match device.memory() {
         Err(nvml::UNKNOWN) => return Err(nvml::UNKNOWN),
-        other => optional(other)?.filter(|memory| memory.total > 0),
+        other => optional(other)?.filter(|(memory, _)| memory.total > 0),
     };
-    let everything = depth == Depth::Everything;
+    gpu.memory = memory.map(|(memory, _)| memory);
+    if matches!(depth, Depth::Launch { held } if held.contains(&gpu.uuid)) {
+        return Ok(());
+    }
+    let everything = *depth == Depth::Everything;
     if everything || gpu.memory.is_none_or(|memory| memory.used > NEXT_TO_NOTHING) {
         gpu.processes = device.processes(false).unwrap_or_default();
         let mut graphics = device.processes(true).unwrap_or_default();
@@ -146,6 +154,11 @@ fn read_use(device: Device, gpu: &mut Gpu, depth: Depth, settings: &Settings) ->
         });
         gpu.processes.extend(graphics);
         gpu.display = device.drives_display().unwrap_or(false);
+    }
+    // An idle card would otherwise look as if it had a context.
+    if let (Some(memory), Some((_, true))) = (&mut gpu.memory, memory) {
+        let listed = gpu.processes.iter().filter_map(|process| process.memory).fold(0, u64::saturating_add);
+        memory.used -= memory.used.saturating_sub(listed).min(MAX_RESERVE);
     }
     if everything || (gpu.is_touched() && gpu.compute_memory() <= settings.idle_memory(gpu.total())) {
         gpu.utilization = device.utilization().ok();

@@ -13,6 +13,7 @@ use nvml_wrapper_sys::bindings::{
 
 use crate::error::{DriverError, Library};
 use crate::model::machine::{GpuProcess, Memory};
+use crate::model::text::printable;
 
 pub const INVALID_ARGUMENT: u32 = 2;
 pub const NO_PERMISSION: u32 = 4;
@@ -58,7 +59,7 @@ macro_rules! text {
 
 fn text(buffer: &[c_char]) -> String {
     let bytes: Vec<u8> = buffer.iter().map(|&c| c as u8).take_while(|&byte| byte != 0).collect();
-    crate::model::text::printable(&String::from_utf8_lossy(&bytes))
+    printable(&String::from_utf8_lossy(&bytes))
 }
 
 /// As the kernel writes it.
@@ -145,16 +146,16 @@ impl Device<'_> {
         Ok(number!(self.library, nvmlDeviceGetPersistenceMode(self.handle))? != 0)
     }
 
-    /// Before driver 510 there is only the first version, whose `used` includes the driver's reserve.
-    pub fn memory(self) -> Call<Memory> {
+    /// Also says whether `used` includes the driver's own reserve, as it does before driver 510.
+    pub fn memory(self) -> Call<(Memory, bool)> {
         let version = size_of::<nvmlMemory_v2_t>() as u32 | 2 << 24;
         let mut new = nvmlMemory_v2_t { version, total: 0, reserved: 0, free: 0, used: 0 };
         if call!(self.library, nvmlDeviceGetMemoryInfo_v2(self.handle, &raw mut new)).is_ok() {
-            return Ok(Memory { total: new.total, free: new.free, used: new.used });
+            return Ok((Memory { total: new.total, free: new.free, used: new.used }, false));
         }
         let mut old = nvmlMemory_t { total: 0, free: 0, used: 0 };
         call!(self.library, nvmlDeviceGetMemoryInfo(self.handle, &raw mut old))?;
-        Ok(Memory { total: old.total, free: old.free, used: old.used })
+        Ok((Memory { total: old.total, free: old.free, used: old.used }, true))
     }
 
     pub fn utilization(self) -> Call<u32> {

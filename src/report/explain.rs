@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
-use super::layout::{gpu_list, table, wrap};
+use super::layout::{gpu_list, grouped, table, wrap};
 use super::{Viewer, notice, refusal};
 use crate::model::env::Variables;
-use crate::model::refusal::Verdict;
+use crate::model::refusal::{Cause, Verdict};
 use crate::model::request::Request;
 use crate::model::text::{join, printable};
 use crate::model::topology::{Link, Trial};
@@ -61,15 +61,8 @@ fn link_text(link: Link) -> String {
 
 /// Like links share a line.
 fn links(plan: &Plan, choice: &Choice) -> String {
-    let mut groups: Vec<(String, Vec<String>)> = Vec::new();
-    for &(a, b, link) in &choice.links {
-        let (kind, pair) =
-            (link_text(link), format!("{}+{}", plan.verdicts[a].label, plan.verdicts[b].label));
-        match groups.iter_mut().find(|(same, _)| *same == kind) {
-            Some((_, pairs)) => pairs.push(pair),
-            None => groups.push((kind, vec![pair])),
-        }
-    }
+    let pair = |a: usize, b: usize| format!("{}+{}", plan.verdicts[a].label, plan.verdicts[b].label);
+    let groups = grouped(choice.links.iter().map(|&(a, b, link)| (link_text(link), pair(a, b))));
     let line = |(kind, pairs): &(String, Vec<String>)| match (groups.len(), pairs.len()) {
         (1, 2..) => format!("{kind}: every pair"),
         _ => format!("{kind}: {}", pairs.join(" ")),
@@ -150,7 +143,7 @@ pub fn json(
             "uuid": verdict.uuid,
             "name": verdict.name,
             "memory_free": verdict.memory.map(|memory| memory.free),
-            "usable": verdict.obstacle.is_none() && !matches!(plan.outcome, Err(crate::model::refusal::Cause::BadList { .. })),
+            "usable": verdict.obstacle.is_none() && !matches!(plan.outcome, Err(Cause::BadList { .. })),
             "reason": refusal::reason(verdict, viewer),
         })
     };

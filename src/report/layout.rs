@@ -56,6 +56,18 @@ pub fn wrap(text: &str, indent: usize) -> String {
     wrapped
 }
 
+/// Gathers the values that have the same text, in the order that each text first appears.
+pub fn grouped<T>(items: impl IntoIterator<Item = (String, T)>) -> Vec<(String, Vec<T>)> {
+    let mut groups: Vec<(String, Vec<T>)> = Vec::new();
+    for (text, value) in items {
+        match groups.iter_mut().find(|(same, _)| *same == text) {
+            Some((_, values)) => values.push(value),
+            None => groups.push((text, vec![value])),
+        }
+    }
+    groups
+}
+
 /// "0-3,6" where the labels are ascending indices, and otherwise each in turn.
 pub fn label_list(labels: &[&str]) -> String {
     let indices: Option<Vec<usize>> = labels.iter().map(|label| label.parse().ok()).collect();

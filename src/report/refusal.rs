@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::layout::{gpu_list, gpus};
+use super::layout::{gpu_list, gpus, grouped};
 use super::{Viewer, short_id};
 use crate::model::machine::Fault;
 use crate::model::options::Peers;
@@ -28,14 +28,7 @@ pub fn text(refusal: &Refusal, waited: Option<Duration>, viewer: Viewer) -> Stri
         }
         _ => reason(verdict, viewer),
     };
-    let mut groups: Vec<(String, Vec<&String>)> = Vec::new();
-    for verdict in verdicts {
-        let reason = describe(verdict);
-        match groups.iter_mut().find(|(same, _)| *same == reason) {
-            Some((_, labels)) => labels.push(&verdict.label),
-            None => groups.push((reason, vec![&verdict.label])),
-        }
-    }
+    let groups = grouped(verdicts.iter().map(|verdict| (describe(verdict), &verdict.label)));
     let lines: String =
         groups.into_iter().map(|(reason, labels)| format!("\n  {}: {reason}", gpu_list(labels))).collect();
     format!("{}{patience}{lines}", headline(cause, verdicts.len()))

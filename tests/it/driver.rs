@@ -152,6 +152,28 @@ fn driver_470_serves_as_well() {
 }
 
 #[test]
+fn driver_470s_reserve_is_not_taken_for_a_context() {
+    let rig = rig(2, |machine| {
+        machine.gpus[0].processes.push(Process::compute(518));
+        machine.gpus.iter_mut().for_each(|gpu| gpu.compute_mode = ComputeMode::Exclusive);
+    });
+    let rig = rig.with_env("LD_LIBRARY_PATH", artifacts().driver_470.to_str().unwrap());
+    assert_eq!(rig.mask("--no-wait").ok(), "1");
+    let status = rig.json("status");
+    assert_eq!([0, 1].map(|at| status["gpus"][at]["memory_used"].as_u64().unwrap() >> 20), [518, 0]);
+}
+
+#[test]
+fn a_launch_does_not_ask_who_uses_a_gpu_that_is_held() {
+    let rig = rig(2, |_| {});
+    let mut job = Job::spawn(&mut rig.gpuwrap("victim --hold"));
+    job.line();
+    rig.clear_calls();
+    assert_eq!(rig.mask("").ok(), "1");
+    assert!(!rig.calls().iter().any(|call| call.contains("Processes") || call.contains("Utilization")));
+}
+
+#[test]
 fn a_driver_that_is_absent_or_fails_gives_one_message() {
     for (fault, words) in [
         (Fault::Code(9), "driver is not loaded (nvmlInit gave 9); install"),
