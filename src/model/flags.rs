@@ -86,7 +86,7 @@ pub static FLAGS: &[Flag] = &[
         short: Some('n'),
         takes: Takes::Value("N"),
         common: true,
-        summary: "GPUs for each process: N, MIN..MAX or all (default 1)",
+        summary: "GPUs per process: N, MIN..MAX or all (default 1)",
         detail: "A range, or all, takes as many as are usable now. 0 hides every GPU and needs no driver.",
         set: |o, v| store(&mut o.gpus, Some(v.parse()?)),
     },
@@ -123,7 +123,7 @@ pub static FLAGS: &[Flag] = &[
         short: None,
         takes: Takes::Value("SIZE"),
         common: true,
-        summary: "Room needed on each GPU beyond the context: 10G, 50%",
+        summary: "Room on each GPU beyond the context: 10G, 50%",
         detail: "Units are binary, as nvidia-smi counts, and a bare number is MiB.",
         set: |o, v| store(&mut o.mem, Some(v.parse()?)),
     },
@@ -132,7 +132,7 @@ pub static FLAGS: &[Flag] = &[
         short: None,
         takes: Takes::Nothing,
         common: true,
-        summary: "Reserve only the context and --mem, not the whole GPU",
+        summary: "Reserve only the context and --mem; share the rest",
         detail: "Other sharing jobs may use the rest. They are packed, to leave whole GPUs free. \
                  Budgets are cooperative: nothing stops a job from taking more.",
         set: |o, v| {

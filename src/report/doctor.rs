@@ -82,7 +82,7 @@ pub fn pair_checks(machine: &Machine, pairs: &[TriedPair]) -> Vec<Check> {
                 "pairs",
                 detail,
                 format!(
-                    "check ACS and the IOMMU; to keep every user off the pair, set banned_pairs = [[{a}, {b}]] in the site's policy"
+                    "check ACS and the IOMMU; so that every user's launches avoid the pair, set banned_pairs = [[{a}, {b}]] in the site's policy"
                 ),
             ),
         }

@@ -166,13 +166,13 @@ pub fn reason(verdict: &Verdict, viewer: Viewer) -> String {
         Obstacle::ExclusiveInUse => "in exclusive-process mode, and an outside process has it".into(),
         Obstacle::InUse { memory, idle } => {
             format!(
-                "{} used outside gpuwrap (over idle_memory, {}; --share takes the rest)",
+                "{} used outside gpuwrap (idle_memory is {}); try --share",
                 show_size(*memory),
                 show_size(*idle)
             )
         }
         Obstacle::Working { utilization } => {
-            format!("{utilization}% busy with a process outside gpuwrap (--share runs beside it)")
+            format!("{utilization}% busy with a process outside gpuwrap; try --share")
         }
         Obstacle::NoRoom { room, need, budgets } => format!(
             "{} {}, and needs {} (--mem and context_reserve)",

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ def product() -> str:
 def turns() -> str:
     jobs = [start("gpuwrap", "--", *PYTHON, PRODUCT) for _ in range(4)]
     spans = sorted([float(word) for word in finish(job)[0].split()[1:]] for job in jobs)
-    assert all(earlier[1] < later[0] for earlier, later in zip(spans, spans[1:])), spans
+    assert all(earlier[1] < later[0] for earlier, later in pairwise(spans)), spans
     return f"four jobs took turns in {spans[-1][1] - spans[0][0]:.1f} s"
 
 

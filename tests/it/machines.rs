@@ -38,7 +38,8 @@ fn a_snapshot_replays_to_the_same_plan() {
             let [mut real, mut replayed] =
                 ["", "--machine saved"].map(|from| rig.json(&format!("explain {options} {from}")));
             // Only the replay says that it is simulated.
-            (real["summary"].take(), replayed["summary"].take());
+            real["summary"].take();
+            replayed["summary"].take();
             assert_eq!(real, replayed, "{options}");
         }
     }

@@ -57,7 +57,7 @@ impl Rig {
         fs::set_permissions(&directory, fs::Permissions::from_mode(0o777)).unwrap();
         let rig = Self { directory, machine, env: Vec::new() };
         fs::create_dir(rig.path("sim")).unwrap();
-        rig.machine.install(&rig.path("sim"));
+        rig.machine.install(rig.path("sim"));
         rig
     }
 
@@ -75,7 +75,7 @@ impl Rig {
     /// Changes the machine under whatever is running.
     pub fn change(&mut self, edit: impl FnOnce(&mut Machine)) {
         edit(&mut self.machine);
-        self.machine.install(&self.path("sim"));
+        self.machine.install(self.path("sim"));
     }
 
     /// In the rig's directory, which is also HOME and the working directory.
@@ -182,17 +182,17 @@ impl Rig {
 
     /// The names of the driver calls so far, if the machine logs them.
     pub fn calls(&self) -> Vec<String> {
-        gpusim::calls(&self.path("sim")).into_iter().map(|call| call.name).collect()
+        gpusim::calls(self.path("sim")).into_iter().map(|call| call.name).collect()
     }
 
     /// Whether every process that called the driver is gone, if the machine logs its calls.
     pub fn no_driver_child_is_left(&self) -> bool {
-        let calls = gpusim::calls(&self.path("sim"));
+        let calls = gpusim::calls(self.path("sim"));
         !calls.is_empty() && calls.iter().all(|call| !Path::new(&format!("/proc/{}", call.pid)).exists())
     }
 
     pub fn clear_calls(&self) {
-        gpusim::clear_calls(&self.path("sim"));
+        gpusim::clear_calls(self.path("sim"));
     }
 
     pub fn uuid(&self, index: usize) -> &str {
