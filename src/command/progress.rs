@@ -28,7 +28,7 @@ impl LiveLine {
     }
 
     pub fn clear(&mut self) {
-        if std::mem::take(&mut self.drawn) {
+        if std::mem::take(&mut self.drawn) && self.is_possible() {
             write_stderr("\r\x1b[K");
         }
     }
