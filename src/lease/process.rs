@@ -2,14 +2,17 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use crate::model::env::Env;
 use crate::model::lease::ProcessId;
+use crate::sys;
 
 /// The kernel gives the first PID namespace, which sees every process, this fixed inode.
 const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -137,7 +140,7 @@ impl Processes {
             |stat: &Stat| id.start == 0 || id.time_ns != self.me.time_ns || stat.start == id.start;
         let alive = match self.stat(id.pid) {
             Some(stat) => same_start(&stat) && !stat.has_ended(),
-            None => kill(Pid::from_raw(id.pid as i32), None) != Err(Errno::ESRCH),
+            None => lives_unseen(id.pid),
         };
         if alive { Presence::Alive(id.pid) } else { Presence::Gone }
     }
@@ -168,5 +171,13 @@ impl Processes {
             None if self.me.pid_ns == FIRST_PID_NAMESPACE && self.stat(1).is_some() => Presence::Gone,
             None => Presence::Unknown,
         }
+    }
+}
+
+/// For a process that `/proc` hides. A signal finds a zombie too, so it is only the fallback.
+fn lives_unseen(pid: u32) -> bool {
+    match sys::pidfd(pid) {
+        Ok(process) => poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], 0u8) != Ok(1),
+        Err(_) => kill(Pid::from_raw(pid as i32), None) != Err(Errno::ESRCH),
     }
 }
