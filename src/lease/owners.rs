@@ -23,7 +23,11 @@ pub fn trace(machine: &mut Machine, view: &View, processes: &Processes, thorough
         let holders: Vec<&Lease> = view.leases.iter().filter(|lease| lease.holds(&gpu.uuid)).collect();
         let by_environment = thorough || holders.iter().any(|lease| !lease.budgets.is_empty());
         for process in gpu.processes.iter_mut().filter(|process| process.pid != 0) {
-            let Some(stat) = processes.stat(process.pid) else { continue };
+            let Some(stat) = processes.stat(process.pid) else {
+                // Under hidepid, only a lease's first process can be told.
+                process.lease = by_pid.get(&process.pid).map(|lease| lease.id.clone());
+                continue;
+            };
             process.uid = processes.owner(process.pid);
             process.ending = stat.is_exiting();
             let ancestor = || processes.lineage(process.pid).find_map(|stat| by_pid.get(&stat.pid).copied());

@@ -56,16 +56,16 @@ pub fn irregularities<'a>(
 ) -> Vec<Irregularity<'a>> {
     let by_id: HashMap<&str, &Lease> = leases.iter().map(|lease| (lease.id.as_str(), lease)).collect();
     let outermost = Scope::inside(Vec::new(), leases).outermost();
+    // A process that is hidden from here cannot be traced, nor can another user's detached worker.
+    let may_be_its_own = |lease: &Lease, process: &GpuProcess| {
+        process.uid.is_none_or(|uid| uid == lease.uid && orphaned.contains(&lease.id.as_str()))
+    };
     let mut found = Vec::new();
     for gpu in &machine.gpus {
         let holders: Vec<&Lease> = outermost.iter().copied().filter(|lease| lease.holds(&gpu.uuid)).collect();
         for process in gpu.compute_processes().filter(|process| !process.ending) {
             match process.lease.as_deref().and_then(|id| by_id.get(id)) {
-                // Another user's environment is closed, so a detached worker of theirs cannot be traced.
-                None if holders
-                    .iter()
-                    .any(|lease| Some(lease.uid) == process.uid && orphaned.contains(&lease.id.as_str())) => {
-                }
+                None if holders.iter().any(|lease| may_be_its_own(lease, process)) => {}
                 None => found.push(Irregularity::Outsider { gpu, process }),
                 Some(lease)
                     if lease.holds(&gpu.uuid)
