@@ -34,7 +34,7 @@ pub struct Survey {
     pub polls: bool,
     /// It keeps GPUs idle that a later job might use.
     pub keeps_idle: bool,
-    /// Leases that outlasted its hold still keep it from fitting.
+    /// Leases that outlasted its hold, or that of its user's earlier job, still keep it from fitting.
     pub yielding: bool,
 }
 
@@ -49,7 +49,8 @@ struct Prospect<'a> {
     attainable: bool,
 }
 
-fn prospect<'a>(wish: &'a Wish, uid: u32, situation: &Situation) -> Prospect<'a> {
+/// `outlasting` holds the ids of the leases that it yields to.
+fn prospect<'a>(wish: &'a Wish, uid: u32, outlasting: &HashSet<&str>, situation: &Situation) -> Prospect<'a> {
     let (pool, scope) = (&wish.pool, &situation.scope);
     let (mut free, mut idle, mut attainable) = (Vec::new(), Vec::new(), 0);
     for uuid in &pool.uuids {
@@ -79,10 +80,10 @@ fn prospect<'a>(wish: &'a Wish, uid: u32, situation: &Situation) -> Prospect<'a>
             > limit
     });
     let outlasted = |uuid: &&String| {
-        scope.rivals.iter().any(|lease| pool.yields_to.contains(&lease.id) && lease.holds(uuid))
+        scope.rivals.iter().any(|lease| outlasting.contains(lease.id.as_str()) && lease.holds(uuid))
     };
     let yielding =
-        !pool.yields_to.is_empty() && pool.uuids.iter().filter(|uuid| !outlasted(uuid)).count() < wish.count;
+        !outlasting.is_empty() && pool.uuids.iter().filter(|uuid| !outlasted(uuid)).count() < wish.count;
     Prospect { free, idle, at_limit, yielding, attainable: attainable >= wish.count }
 }
 
@@ -164,7 +165,9 @@ pub fn survey(
         ..Survey::default()
     };
     let (mut kept, mut wanted) = (BTreeSet::new(), BTreeSet::new());
-    // Both sets only grow, so once a wish changes nothing, no later wish like it does.
+    // By uid. A user's later jobs yield with the earlier, or a sweep would hold once for each job.
+    let mut outlasting: BTreeMap<u32, HashSet<&str>> = BTreeMap::new();
+    // These sets only grow, so once a wish changes nothing, no later wish like it does.
     let mut idle_wishes = HashSet::new();
     let mut turns = Turns::new(&by_age, situation, last_served);
     let mut place = 0;
@@ -172,7 +175,9 @@ pub fn survey(
         let (wish, is_me) = (&waiter.wish, waiter.id == me.id);
         let kind = (Rc::as_ptr(&wish.pool), wish.count, wish.room, waiter.uid);
         if is_me || !idle_wishes.contains(&kind) {
-            let prospect = prospect(wish, waiter.uid, situation);
+            let outlasting = outlasting.entry(waiter.uid).or_default();
+            outlasting.extend(wish.pool.yields_to.iter().map(String::as_str));
+            let prospect = prospect(wish, waiter.uid, outlasting, situation);
             let is_new =
                 |set: &BTreeSet<&str>| wish.pool.uuids.iter().any(|uuid| !set.contains(uuid.as_str()));
             let open: Vec<&str> = prospect.free.iter().copied().filter(|uuid| !kept.contains(uuid)).collect();
@@ -218,3 +223,6 @@ pub fn survey(
     }
     survey
 }
+
+#[cfg(test)]
+mod tests;

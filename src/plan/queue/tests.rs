@@ -1,0 +1,261 @@
+//! The queue and the hold together, on a machine where time is a counter.
+
+use std::time::Duration;
+
+use super::*;
+use crate::model::builtin::described_gpu;
+use crate::model::lease::Lease;
+use crate::model::machine::Machine;
+use crate::model::queue::Pool;
+use crate::model::settings::Settings;
+use crate::model::units::GIB;
+use crate::plan::hold::Hold;
+use crate::plan::scope::Scope;
+
+const MAX_HOLD: u64 = 10;
+
+#[derive(Default)]
+struct World {
+    machine: Machine,
+    now: u64,
+    made: u64,
+    leases: Vec<Lease>,
+    waiters: Vec<Waiter>,
+    holds: BTreeMap<u64, Hold>,
+    served: BTreeMap<u32, Timestamp>,
+    silent: BTreeSet<u64>,
+}
+
+impl World {
+    fn new(count: usize) -> Self {
+        let gpus = (0..count).map(|index| described_gpu("", index, "card", 80 * GIB)).collect();
+        Self { machine: Machine { gpus, ..Machine::default() }, ..Self::default() }
+    }
+
+    fn join(&mut self, uid: u32, count: usize) -> u64 {
+        self.join_with(uid, count, |_| {})
+    }
+
+    fn join_with(&mut self, uid: u32, count: usize, edit: impl FnOnce(&mut Pool)) -> u64 {
+        let uuids = self.machine.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+        let mut pool = Pool { uuids, fair: true, ..Pool::default() };
+        edit(&mut pool);
+        self.made += 1;
+        let wish = Wish { pool: Rc::new(pool), count, room: GIB };
+        self.waiters.push(Waiter { id: self.made, uid, pid: 0, ticket: self.made, wish });
+        self.holds.insert(self.made, Hold::new(Duration::from_secs(MAX_HOLD)));
+        self.made
+    }
+
+    /// A job that starts at once, and runs until that time.
+    fn run(&mut self, uid: u32, count: usize, until: u64) {
+        let id = self.join(uid, count);
+        assert!(self.look(id, until));
+    }
+
+    fn situation(&self) -> Situation<'_> {
+        Situation::new(&Settings::default(), &self.machine, Scope::inside(Vec::new(), &self.leases), &[])
+    }
+
+    fn last_served(&self, uid: u32) -> Timestamp {
+        self.served.get(&uid).copied().unwrap_or(0)
+    }
+
+    fn survey(&self, id: u64) -> Survey {
+        let me = self.waiters.iter().find(|waiter| waiter.id == id).unwrap();
+        let responds = |other: &Waiter| !self.silent.contains(&other.id);
+        survey(me, &self.waiters, &self.situation(), |uid| self.last_served(uid), responds)
+    }
+
+    fn order(&self) -> Vec<u64> {
+        let turns = in_turn(&self.waiters, &self.situation(), |uid| self.last_served(uid));
+        turns.iter().map(|waiter| waiter.id).collect()
+    }
+
+    /// The waiter starts if it may, and otherwise minds its hold.
+    fn look(&mut self, id: u64, until: u64) -> bool {
+        let (survey, at) = (self.survey(id), self.waiters.iter().position(|waiter| waiter.id == id).unwrap());
+        if !survey.due.contains(&id) {
+            let (hold, pool) = (self.holds.get_mut(&id).unwrap(), &mut self.waiters[at].wish.pool);
+            hold.update(
+                Duration::from_secs(self.now),
+                &survey,
+                pool,
+                &Scope::inside(Vec::new(), &self.leases),
+            );
+            Rc::make_mut(pool).yields_to.clone_from(&hold.yields_to);
+            return false;
+        }
+        let Waiter { uid, wish, .. } = self.waiters.remove(at);
+        let is_open = |uuid: &&String| {
+            !survey.kept.contains(uuid) && !self.leases.iter().any(|lease| lease.holds(uuid))
+        };
+        let uuids: Vec<String> = wish.pool.uuids.iter().filter(is_open).take(wish.count).cloned().collect();
+        assert_eq!(uuids.len(), wish.count, "it is due, so it must fit");
+        self.leases.push(Lease { id: id.to_string(), uid, uuids, until: Some(until), ..Lease::default() });
+        self.made += 1;
+        self.served.insert(uid, self.made);
+        true
+    }
+
+    fn tick(&mut self) {
+        self.now += 1;
+        self.leases.retain(|lease| lease.until > Some(self.now));
+    }
+
+    /// For how many ticks the waiter goes on keeping GPUs idle.
+    fn hold_out(&mut self, id: u64) -> u64 {
+        let began = self.now;
+        while !self.look(id, u64::MAX) && self.survey(id).keeps_idle {
+            self.tick();
+        }
+        self.now - began
+    }
+}
+
+#[test]
+fn the_user_who_holds_fewest_goes_first_then_the_one_served_longest_ago() {
+    let mut world = World::new(3);
+    world.run(1, 2, 9);
+    world.run(2, 1, 1);
+    world.tick();
+    let [a1, a2, b1, b2, c1, c2] = [1, 1, 2, 2, 3, 3].map(|uid| world.join(uid, 1));
+    assert_eq!(world.order(), [c1, b1, b2, c2, a1, a2]);
+    assert_eq!((world.survey(b1).place, world.survey(b1).due), (2, vec![c1]));
+}
+
+#[test]
+fn small_jobs_start_together_but_never_on_what_a_large_one_awaits() {
+    let mut world = World::new(4);
+    world.run(1, 1, 9);
+    let [first, second, large, last] = [1, 1, 4, 1].map(|count| world.join(1, count));
+    let survey = world.survey(last);
+    assert_eq!((survey.due, survey.kept.len(), survey.fits), (vec![first, second], 4, true));
+    assert!(world.survey(large).keeps_idle && survey.on_duty.contains(&large));
+}
+
+#[test]
+fn a_waiter_that_cannot_use_its_turn_keeps_nothing() {
+    let edits: [fn(&mut Pool); 2] = [|pool| pool.user_limit = Some(2), |pool| pool.fair = false];
+    for edit in edits {
+        let mut world = World::new(2);
+        world.run(1, 1, 9);
+        let (_, later) = (world.join_with(1, 2, edit), world.join(1, 1));
+        assert_eq!(world.survey(later).due, [later]);
+    }
+}
+
+#[test]
+fn a_silent_waiter_keeps_nothing_and_has_no_duty() {
+    let mut world = World::new(2);
+    world.run(1, 1, 9);
+    let [silent, later] = [2, 1].map(|count| world.join(1, count));
+    world.silent.insert(silent);
+    let survey = world.survey(later);
+    assert_eq!((survey.due, survey.on_duty, survey.predecessor), (vec![later], vec![later], None));
+}
+
+#[test]
+fn a_long_queue_costs_few_questions() {
+    let mut world = World::new(1);
+    world.run(1, 1, 9);
+    let first = world.join(1, 1);
+    let like_first = |id| Waiter { id, ticket: id, ..world.waiters[0].clone() };
+    let waiters: Vec<Waiter> = (first..1000).map(like_first).collect();
+    let mut asked = BTreeSet::new();
+    let responds = |other: &Waiter| asked.insert(other.id) || true;
+    assert_eq!(survey(&waiters[500], &waiters, &world.situation(), |_| 0, responds).on_duty.len(), WATCHERS);
+    assert_eq!(asked.len(), WATCHERS + 1);
+}
+
+#[test]
+fn a_hold_ends_and_is_twice_as_long_once_the_leases_that_outlasted_it_are_gone() {
+    let mut world = World::new(4);
+    world.run(1, 1, 50);
+    let large = world.join(2, 4);
+    assert_eq!(world.hold_out(large), MAX_HOLD);
+    world.run(1, 1, 1000);
+    while world.now < 50 {
+        assert!(!world.look(large, 0) && world.survey(large).yielding);
+        world.tick();
+    }
+    assert_eq!(world.hold_out(large), 2 * MAX_HOLD);
+}
+
+#[test]
+fn a_waiter_holds_again_as_soon_as_the_outlasting_leases_leave_it_enough() {
+    let mut world = World::new(4);
+    world.run(1, 1, 1000);
+    world.run(1, 1, MAX_HOLD + 1);
+    let large = world.join(2, 3);
+    world.hold_out(large);
+    world.run(1, 2, 1000);
+    world.tick();
+    assert!(world.survey(large).keeps_idle);
+}
+
+#[test]
+fn time_behind_a_full_machine_is_no_part_of_a_hold() {
+    let mut world = World::new(2);
+    world.run(1, 1, 1000);
+    world.run(1, 1, 50);
+    let large = world.join(2, 2);
+    while world.now < 50 {
+        world.look(large, 0);
+        world.tick();
+    }
+    assert_eq!(world.hold_out(large), MAX_HOLD);
+}
+
+#[test]
+fn a_sweep_of_large_jobs_behind_a_server_holds_once_and_not_once_each() {
+    let mut world = World::new(8);
+    world.run(1, 1, u64::MAX);
+    let sweep = [2; 5].map(|uid| world.join(uid, 8));
+    assert_eq!(sweep.map(|id| world.hold_out(id)), [MAX_HOLD, 0, 0, 0, 0]);
+    // Another user's max_hold may be longer.
+    let colleague = world.join(3, 8);
+    assert_eq!(world.hold_out(colleague), MAX_HOLD);
+}
+
+/// The longest wait in a queue that never runs dry, where jobs outlast the first holds, and
+/// waiters stop, go on and die.
+fn longest_wait(seed: u64, fair: bool) -> u64 {
+    let (mut world, mut random) = (World::new(4), fastrand::Rng::with_seed(seed));
+    let (mut since, mut longest) = (BTreeMap::new(), 0);
+    while world.now < 1500 {
+        while world.waiters.iter().filter(|waiter| waiter.wish.count == 1).count() < 4 {
+            let is_large = world.waiters.len() < 6 && random.u8(..8) == 0;
+            let count = if is_large { random.usize(2..=4) } else { 1 };
+            since.insert(world.join_with(random.u32(..3), count, |pool| pool.fair = fair), world.now);
+        }
+        let unlucky = world.waiters[random.usize(..world.waiters.len())].id;
+        match random.u8(..100) {
+            0 if world.waiters.iter().any(|waiter| waiter.id == unlucky && waiter.wish.count == 1) => {
+                world.waiters.retain(|waiter| waiter.id != unlucky);
+            }
+            1 => drop(world.silent.insert(unlucky)),
+            2 => drop(world.leases.pop()),
+            3..20 => world.silent.clear(),
+            _ => {}
+        }
+        let mut ids = world.order();
+        ids.retain(|id| !world.silent.contains(id));
+        random.shuffle(&mut ids);
+        for id in ids {
+            longest = longest.max(world.now - since[&id]);
+            world.look(id, world.now + random.u64(1..3 * MAX_HOLD));
+        }
+        world.tick();
+    }
+    longest
+}
+
+#[test]
+fn no_waiter_starves() {
+    for seed in 0..8 {
+        let longest = longest_wait(seed, true);
+        assert!(longest < 40 * MAX_HOLD, "seed {seed}: {longest}");
+    }
+    assert!(longest_wait(0, false) > 100 * MAX_HOLD, "without order, the same stream must starve someone");
+}
