@@ -16,6 +16,14 @@ mod remap;
 mod transparency;
 
 // A shared machine.
+mod crowd;
+mod directory;
+mod nesting;
+mod queue;
+mod reserve;
+mod share;
+mod status;
+mod users;
 
 // Ranks and Slurm.
 mod mpi;

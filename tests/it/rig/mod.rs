@@ -3,6 +3,7 @@
 pub mod cluster;
 mod job;
 pub mod parallel;
+pub mod shared;
 
 use std::ffi::OsStr;
 use std::fs;

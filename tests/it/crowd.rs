@@ -1,0 +1,57 @@
+//! A sweep of a thousand jobs on four GPUs.
+
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use crate::rig::{Rig, cards};
+
+/// Fails if another job has its GPU. It never forks, so its own lock ends when its lease does.
+const JOB: &str = "-q flock --nonblock --no-fork gpu.{gpuwrap.indices}";
+
+/// Once another launch has been, only files whose number the machine and its users bound are left.
+#[track_caller]
+fn assert_tidy(rig: &Rig) {
+    rig.mask("-n 4 --no-wait").ok();
+    rig.run("status").ok();
+    let mut left = rig.files("");
+    left.retain(|name| !name.starts_with("ended."));
+    assert!(left.len() <= 3 && rig.files("ended.").len() <= 4, "{:?}", rig.files(""));
+}
+
+#[test]
+fn every_job_of_a_sweep_runs_once_and_alone() {
+    let rig = Rig::new(cards(4));
+    let job = "sh -c 'set -- state/*; echo $0 $#; exec sleep 0.01'";
+    let outcome = rig.shell(&format!("seq 1000 | xargs -P 200 -n 1 gpuwrap {JOB} {job}"));
+    let pair = |line: &str| {
+        line.split_once(' ').map(|(job, files)| (job.parse::<u32>().unwrap(), files.parse::<u32>().unwrap()))
+    };
+    let (mut jobs, files): (Vec<u32>, Vec<u32>) = outcome.ok().lines().filter_map(pair).unzip();
+    jobs.sort_unstable();
+    assert!(jobs.into_iter().eq(1..=1000));
+    // A waiter has two files, and a third while it changes one.
+    assert!(files.iter().all(|&count| count < 620), "{files:?}");
+    assert_tidy(&rig);
+}
+
+#[test]
+fn a_sweep_stays_sound_while_launches_are_killed() {
+    let rig = Rig::new(cards(4));
+    let worker = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..5 {
+            let mut child = rig.gpuwrap(&format!("--timeout 2m {JOB} sleep 0.01")).spawn().unwrap();
+            let is_doomed = random.bool();
+            if is_doomed {
+                // From a millisecond to four seconds, to meet it starting, claiming, waiting and running.
+                let scale = 1000 << random.u32(0..12);
+                std::thread::sleep(Duration::from_micros(random.u64(scale..2 * scale)));
+                child.kill().unwrap();
+            }
+            let status = child.wait().unwrap();
+            assert!(status.success() || (is_doomed && status.signal() == Some(9)), "{status}");
+        }
+    };
+    std::thread::scope(|scope| (0..200).for_each(|seed| drop(scope.spawn(move || worker(seed)))));
+    assert_tidy(&rig);
+}
