@@ -16,6 +16,9 @@ use crate::plan::environment::Outlook;
 use crate::report;
 use crate::sys::vigil::Vigil;
 
+/// A lease that ends before its claim is through would be claimed again, without end.
+const SHORTEST: Duration = Duration::from_secs(1);
+
 pub fn run(
     flags: &[Setting],
     env: Env,
@@ -32,6 +35,11 @@ pub fn run(
 }
 
 fn holder(pid: Option<u32>, duration: Option<Duration>) -> Result<Tenure> {
+    if duration.is_some_and(|duration| duration < SHORTEST) {
+        return Err(Error::Misuse(
+            "--for must be at least 1s; without it, the GPUs are held until the shell ends".into(),
+        ));
+    }
     let processes = Processes::new();
     let pid = pid
         .or_else(|| shell::calling_shell(&processes).map(|shell| shell.pid))

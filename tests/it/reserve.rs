@@ -35,7 +35,7 @@ fn reservations_work_in(shell: &[&str], eval: fn(&str) -> String, pause: &str) {
     drop(job);
 
     // The wait ends when the time has passed, and then the reservation's mask is no ceiling.
-    let brief = eval("gpuwrap reserve --for 200ms");
+    let brief = eval("gpuwrap reserve --for 1s");
     let waiter = "env -u GPUWRAP_LEASE -u CUDA_VISIBLE_DEVICES gpuwrap -n 3 true";
     assert_eq!(start(&[&brief, waiter, "gpuwrap -n all printenv GPUWRAP_INDICES"]).finish().ok(), "1,2");
 }
@@ -105,6 +105,7 @@ fn json_reserves_for_any_process_and_release_takes_the_id_that_status_shows() {
     assert_eq!(next.line(), "0");
     assert_eq!(rig.run(&format!("release {id}")).says("there is no lease").status, 125);
     assert_eq!(rig.run("release").says("GPUWRAP_LEASE is not set").status, 125);
+    assert_eq!(rig.run("reserve --for 0").says("at least 1s").status, 125);
     assert_eq!(rig.run("reserve --pid 5000000").says("no process 5000000").status, 125);
 }
 
