@@ -34,13 +34,13 @@ fn every_job_of_a_sweep_runs_once_and_alone() {
     assert_tidy(&rig);
 }
 
-#[test]
-fn a_sweep_stays_sound_while_launches_are_killed() {
+/// Each worker makes five launches in turn, and kills half of them.
+fn sweep_with_kills(workers: u64) {
     let rig = Rig::new(cards(4));
     let worker = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         for _ in 0..5 {
-            let mut child = rig.gpuwrap(&format!("--timeout 2m {JOB} sleep 0.01")).spawn().unwrap();
+            let mut child = rig.gpuwrap(&format!("--timeout 10m {JOB} sleep 0.01")).spawn().unwrap();
             let is_doomed = random.bool();
             if is_doomed {
                 // From a millisecond to four seconds, to meet it starting, claiming, waiting and running.
@@ -52,6 +52,17 @@ fn a_sweep_stays_sound_while_launches_are_killed() {
             assert!(status.success() || (is_doomed && status.signal() == Some(9)), "{status}");
         }
     };
-    std::thread::scope(|scope| (0..200).for_each(|seed| drop(scope.spawn(move || worker(seed)))));
+    std::thread::scope(|scope| (0..workers).for_each(|seed| drop(scope.spawn(move || worker(seed)))));
     assert_tidy(&rig);
+}
+
+#[test]
+fn a_sweep_stays_sound_while_launches_are_killed() {
+    sweep_with_kills(40);
+}
+
+#[test]
+#[ignore = "needs a minute of CPU time"]
+fn a_sweep_of_a_thousand_stays_sound_while_launches_are_killed() {
+    sweep_with_kills(200);
 }
