@@ -163,7 +163,10 @@ fn a_long_queue_costs_few_questions() {
     let like_first = |id| Waiter { id, ticket: id, ..world.waiters[0].clone() };
     let waiters: Vec<Waiter> = (first..1000).map(like_first).collect();
     let mut asked = BTreeSet::new();
-    let responds = |other: &Waiter| asked.insert(other.id) || true;
+    let responds = |other: &Waiter| {
+        asked.insert(other.id);
+        true
+    };
     assert_eq!(survey(&waiters[500], &waiters, &world.situation(), |_| 0, responds).on_duty.len(), WATCHERS);
     assert_eq!(asked.len(), WATCHERS + 1);
 }
