@@ -113,14 +113,14 @@ fn a_policy_counts_the_whole_node_where_gpus_are_hidden() {
     }
     let mut machine = cards(4);
     machine.gpus[..2].iter_mut().for_each(|gpu| gpu.access = Access::Hidden);
-    let rig = Rig::new(machine).with_policy("[limits]\nexclude = [0, 2]");
+    let rig = Rig::new(machine).with_policy("[limits]\nexclude = [0, 3]");
     rig.write(
         "node",
         "mount -t tmpfs none /sys/bus && for bus in 4 5 6 7; do
              mkdir -p /sys/bus/pci/drivers/nvidia/0000:0$bus:00.0
          done && gpuwrap -n all victim",
     );
-    assert_eq!(rig.shell("unshare --mount sh node").says("GPU 1 ").ok(), rig.uuid(3));
+    assert_eq!(rig.shell("unshare --mount sh node").says("GPU 0 ").ok(), rig.uuid(2));
 }
 
 #[test]
