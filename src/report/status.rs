@@ -91,6 +91,10 @@ impl Status<'_> {
         if lines.is_empty() || gpu.fault.is_some() {
             lines.insert(0, state);
         }
+        let budgets: Option<u64> = holders.iter().map(|lease| lease.budget(&gpu.uuid)).sum();
+        lines.extend(
+            budgets.filter(|&sum| sum > 0).map(|sum| format!("shared, {} in budgets", show_size(sum))),
+        );
         format!("{head}{}\n", lines.join(&format!("\n{:45}", "")))
     }
 

@@ -20,7 +20,7 @@ fn the_table_shows_gpus_holders_and_the_queue() {
     let text = rig.run("status").stdout;
     // Users, ages and ids differ from run to run.
     let masked = |line: &str| match line.len() {
-        70.. if !line.starts_with("GPU") => format!("{}USER     {}", &line[..45], &line[54..64]),
+        80 => format!("{}USER     {}", &line[..45], &line[54..64]),
         _ if line.starts_with("1      ") => {
             format!("{}USER     {}AGE     {}", &line[..7], &line[16..33], &line[41..])
         }
@@ -32,6 +32,7 @@ GPU  MODEL           MEMORY, GiB       UTIL  USER     PROGRAM    FOR    LEASE
 0    H100 80GB HBM3  ####.... 40/80     97%  USER     victim
 1    H100 80GB HBM3  ........ 0/80       0%  USER     sh
                                              USER     sh
+                                             shared, 22 GiB in budgets
 2    H100 80GB HBM3  ........ 0/80       0%  free
 3                    -                    -  lost
 
