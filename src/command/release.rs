@@ -1,5 +1,7 @@
 //! `gpuwrap release`.
 
+use std::io::IsTerminal;
+
 use super::output;
 use super::site::Site;
 use crate::error::{Error, Result};
@@ -67,11 +69,13 @@ fn release(flags: &[Setting], env: Env, named: Option<String>, format: Format) -
         }
     }
     let released = matching.first().map(|lease| lease.id.as_str());
-    output::print(&report::shell::script(
-        &reservation.map(|restore| restore.before).unwrap_or_default(),
-        released,
-        format,
-    ))
+    let changes = reservation.map(|restore| restore.before).unwrap_or_default();
+    output::print(&report::shell::script(&changes, released, format))?;
+    if std::io::stdout().is_terminal() && format != Format::Json && !changes.is_empty() {
+        let right = report::shell::evaluation("release", format);
+        output::inform(&request, &format!("this shell's variables still name those GPUs: run {right}"));
+    }
+    Ok(())
 }
 
 fn check_owner(lease: &Lease, uid: u32) -> Result<()> {

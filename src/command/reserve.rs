@@ -68,14 +68,15 @@ fn reserve(flags: &[Setting], env: Env, tenure: &Tenure, format: Format, vigil: 
 
     launch::announce(&request, &held, &variables);
     output::print(&report::shell::script(&changes, Some(held.lease_id()), format))?;
+    let Some(claim) = held.claim else { return Ok(()) };
     if std::io::stdout().is_terminal() && format != Format::Json {
+        let (id, right) = (report::short_id(&claim.lease), report::shell::evaluation("reserve", format));
+        let advice = format!("run the lines above, or gpuwrap release {id} and then {right}");
         output::inform(
             &request,
-            "the GPUs are held, but this shell's variables are unchanged: run the lines above, or next time eval \"$(gpuwrap reserve)\"",
+            &format!("the GPUs are held, but this shell's variables are unchanged: {advice}"),
         );
     }
-    if let Some(claim) = held.claim {
-        claim.leave_standing();
-    }
+    claim.leave_standing();
     Ok(())
 }

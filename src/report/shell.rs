@@ -44,6 +44,15 @@ pub fn script(changes: &Changes, lease: Option<&str>, format: Format) -> String 
     super::json(json!({ "lease": lease, "env": set, "unset": unset }))
 }
 
+/// How a person makes the shell evaluate a subcommand's output.
+pub fn evaluation(subcommand: &str, format: Format) -> String {
+    match format {
+        Format::Fish => format!("gpuwrap {subcommand} | source"),
+        Format::Csh => format!("eval \"`gpuwrap {subcommand}`\""),
+        Format::Sh | Format::Json => format!("eval \"$(gpuwrap {subcommand})\""),
+    }
+}
+
 /// `eval` of nothing succeeds, so a refusal must be a command that fails.
 pub fn failure(status: u8, message: &str, format: Format) -> String {
     match format {

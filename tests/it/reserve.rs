@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::shared::each;
+use crate::rig::shared::{Terminal, each};
 use crate::rig::{Job, Outcome, Rig, cards};
 
 /// `eval` gives the shell's way to evaluate a command's output; `pause` reads a line.
@@ -107,6 +107,15 @@ fn json_reserves_for_any_process_and_release_takes_the_id_that_status_shows() {
     assert_eq!(rig.run("release").says("GPUWRAP_LEASE is not set").status, 125);
     assert_eq!(rig.run("reserve --for 0").says("at least 1s").status, 125);
     assert_eq!(rig.run("reserve --pid 5000000").says("no process 5000000").status, 125);
+}
+
+#[test]
+fn without_eval_a_terminal_is_told_what_to_type() {
+    let rig = Rig::new(cards(2));
+    let script = format!("gpuwrap reserve --format fish; {}; gpuwrap release", posix("gpuwrap reserve"));
+    let mut terminal = Terminal::run(&rig, &script);
+    terminal.shows("and then gpuwrap reserve | source");
+    terminal.shows(&format!("still name those GPUs: run {}", posix("gpuwrap release")));
 }
 
 #[test]
