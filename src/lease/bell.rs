@@ -37,13 +37,20 @@ impl Bell {
 
 impl Directory {
     pub(super) fn knock(&self, name: Name) -> Answer {
+        self.knock_patiently(name, || false)
+    }
+
+    /// An owner that only waits for a CPU is not silent, however late it is.
+    pub(super) fn knock_patiently(&self, name: Name, is_runnable: impl FnOnce() -> bool) -> Answer {
         match self.open_any(name, OFlag::O_WRONLY) {
             Ok((fifo, stat)) if stat.st_mode & libc::S_IFMT == libc::S_IFIFO => {
                 let ringing = sys::unread_bytes(&fifo) > 0;
                 // The time is read again, since the ring may have come after the first reading.
                 let overdue =
                     || nix::sys::stat::fstat(&fifo).is_ok_and(|stat| since(modified(&stat)) > ANSWER_TIME);
-                if ringing && overdue() { Answer::Silent } else { Answer::Present(Bell { fifo, ringing }) }
+                // It may have answered and gone back to sleep before its state was read.
+                let is_silent = ringing && overdue() && !is_runnable() && sys::unread_bytes(&fifo) > 0;
+                if is_silent { Answer::Silent } else { Answer::Present(Bell { fifo, ringing }) }
             }
             // Our own lack of descriptors says nothing of its owner.
             Err(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) => Answer::Silent,

@@ -63,6 +63,10 @@ impl Stat {
         self.flags & PF_EXITING != 0
     }
 
+    pub fn is_runnable(&self) -> bool {
+        self.state == 'R'
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.state == 'T'
     }

@@ -131,17 +131,14 @@ impl Directory {
     /// Knocks at a waiter's bell, and removes its files if it is dead.
     fn call(&self, place: Place) -> Answer {
         let Origin { pid, pid_ns, .. } = place.origin;
-        let is_stopped = || {
-            pid_ns == self.processes.me.pid_ns
-                && self.processes.stat(pid as u32).is_some_and(|stat| stat.is_stopped())
-        };
-        match self.knock(Name::Bell(place.origin)) {
+        let stat = || (pid_ns == self.processes.me.pid_ns).then(|| self.processes.stat(pid as u32))?;
+        match self.knock_patiently(Name::Bell(place.origin), || stat().is_some_and(|it| it.is_runnable())) {
             Answer::Gone => {
                 self.discard(Name::Waiter(place));
                 self.discard(Name::Bell(place.origin));
                 Answer::Gone
             }
-            Answer::Present(_) if is_stopped() => Answer::Silent,
+            Answer::Present(_) if stat().is_some_and(|it| it.is_stopped()) => Answer::Silent,
             answer => answer,
         }
     }
