@@ -33,6 +33,8 @@ mod scheduler;
 mod slurm;
 
 // Faults.
+mod injection;
+mod soak;
 
 // The manual and the code's shape.
 mod completions;

@@ -4,6 +4,7 @@ pub mod cluster;
 mod job;
 pub mod parallel;
 pub mod shared;
+mod tidy;
 
 use std::ffi::OsStr;
 use std::fs;
