@@ -141,11 +141,15 @@ impl Directory {
             let name = format!("machine-{namespace:016x}");
             fd = open_or_make(&fd, name.as_ref(), false).map_err(|errno| fail("write in", errno.into()))?.0;
         }
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(|cause| Error::File {
-            kind: "the kernel's file",
-            path: "/proc/sys/kernel/random/boot_id".into(),
-            problem: format!("{cause}; leases need /proc to be mounted"),
-        })?;
+        let boot =
+            std::fs::read("/proc/sys/kernel/random/boot_id").map_err(|cause| match cause.raw_os_error() {
+                Some(libc::EMFILE | libc::ENFILE) => fail("open", cause),
+                _ => Error::File {
+                    kind: "the kernel's file",
+                    path: "/proc/sys/kernel/random/boot_id".into(),
+                    problem: format!("{cause}; leases need /proc to be mounted"),
+                },
+            })?;
         Ok(Self {
             fd,
             is_new,
