@@ -48,11 +48,12 @@ fn parse(text: &str) -> std::result::Result<(Machine, Option<&'static str>), Str
     } else if text.lines().any(is_toml) {
         Ok((snapshot::parse(text)?, None))
     } else {
-        let (line, number) =
-            text.lines().zip(1..).find(|(line, _)| !line.trim().is_empty()).unwrap_or(("", 1));
-        Err(format!(
-            "line {number}: {} begins neither a snapshot nor a matrix; save the output of gpuwrap snapshot or nvidia-smi topo -m",
-            quoted(line.trim())
-        ))
+        let problem = match text.lines().map(str::trim).zip(1..).find(|(line, _)| !line.is_empty()) {
+            Some((line, number)) => {
+                format!("line {number}: {} begins neither a snapshot nor a matrix", quoted(line))
+            }
+            None => "it is empty".into(),
+        };
+        Err(format!("{problem}; save the output of gpuwrap snapshot or nvidia-smi topo -m"))
     }
 }

@@ -59,8 +59,9 @@ impl FromStr for DeviceList {
         let plain: String = text.chars().map(plain_char).collect();
         let plain = plain.replace(" - ", "-").replace(": ", ":");
         let mut entries = Vec::new();
-        for word in plain.split([',', ' ']).filter(|word| !word.is_empty()) {
-            if ends_the_list(word) {
+        for (place, word) in plain.split(',').flat_map(|part| part.split_whitespace().enumerate()) {
+            // "0 -3" may be a range.
+            if ends_the_list(word) && (place == 0 || word == "-1" || !word.starts_with('-')) {
                 break;
             }
             entries.extend(read_word(word).ok_or_else(|| {
@@ -259,6 +260,7 @@ mod tests {
             "('cuda:0'; 'CUDA:1')",
             "0,0,1",
             "0,1,-1,2",
+            "0 1 -1 2",
             "0 – 1",
             "０、１",
             "+0,01",
@@ -293,7 +295,7 @@ mod tests {
             assert!(text.parse::<DeviceList>().unwrap().is_empty(), "{text}");
         }
         assert_eq!(read("0,9"), Ok(Resolved { gpus: vec![0], missing: vec!["9".into()] }));
-        for text in ["junk", "0,junk", "3-1", "0.5", "GPU-", "0-9999999", "cuda"] {
+        for text in ["junk", "0,junk", "3-1", "0.5", "GPU-", "0-9999999", "0 -3", "cuda"] {
             assert!(read(text).is_err(), "{text}");
         }
     }

@@ -4,7 +4,7 @@
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::text::{line_at, nearest, printable, quoted};
+use super::text::{is_lookalike, line_at, nearest, quoted, shortened};
 
 /// A key and its value, with the line to blame.
 pub struct Field<'a> {
@@ -19,11 +19,30 @@ pub struct Field<'a> {
 pub fn parse(source: &str) -> Result<Spanned<DeTable<'_>>, String> {
     DeTable::parse(source).map_err(|error| {
         let line = line_at(source.as_bytes(), error.span().map_or(0, |span| span.start));
-        let text = source.lines().nth(line - 1).unwrap_or_default().trim();
-        let hint =
-            if text.contains(['“', '”', '‘', '’']) { "; use plain quotation marks" } else { "" };
-        format!("line {line}: {} is not TOML: {}{hint}", quoted(text), printable(error.message()))
+        let text = source.lines().nth(line - 1).unwrap_or_default();
+        let cause = pasted(text).map_or_else(|| shortened(error.message()), String::from);
+        format!("line {line}: {} is not TOML: {cause}", quoted(text.trim()))
     })
+}
+
+/// What copying from a web page or a word processor left in a line, which the eye would miss.
+fn pasted(line: &str) -> Option<&'static str> {
+    let code = line.split('#').next()?;
+    if code.contains(['“', '”', '‘', '’']) {
+        Some("use plain quotation marks")
+    } else if code.contains(is_lookalike) {
+        Some("it holds a no-break space, or an invisible or full-width character; type the line again")
+    } else {
+        code.trim().starts_with("```").then_some("remove the Markdown fence")
+    }
+}
+
+/// The items of every array named `key`, as written: TOML keeps `[[rule]]` and `[[Rule]]` apart.
+pub fn items_of<'a>(fields: &[Field<'a>], key: &str) -> Vec<Field<'a>> {
+    let mut items: Vec<Field> =
+        fields.iter().filter(|field| field.key == key).flat_map(Field::items).collect();
+    items.sort_by_key(|item| item.offset);
+    items
 }
 
 /// A table's fields in the order written.
@@ -43,7 +62,7 @@ pub fn fields<'a>(source: &'a str, table: &'a DeTable<'a>) -> Vec<Field<'a>> {
 impl<'a> Field<'a> {
     pub fn error(&self, problem: &str) -> String {
         let line = line_at(self.source.as_bytes(), self.offset);
-        format!("line {line}: {}: {problem}", printable(self.written))
+        format!("line {line}: {}: {problem}", shortened(self.written))
     }
 
     pub fn unknown<'k>(&self, place: &str, known: impl IntoIterator<Item = &'k str>) -> String {

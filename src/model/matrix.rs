@@ -78,7 +78,12 @@ fn read_row(line: usize, cells: &[String], own: usize, count: usize) -> Result<R
     }
     // The CPUs follow the links to network cards.
     let cpus = cells[count + 1..].iter().find(|cell| read_link(cell).is_none());
-    Ok(Row { line, links, near_cpus: cpus.and_then(|cell| parse_cpus(cell)).unwrap_or_default() })
+    let near_cpus = match cpus.filter(|cell| cell.starts_with(|c: char| c.is_ascii_digit())) {
+        Some(cell) => parse_cpus(cell)
+            .ok_or_else(|| format!("line {line}: {} should be CPUs, such as 0-11,24-35", quoted(cell)))?,
+        None => Vec::new(),
+    };
+    Ok(Row { line, links, near_cpus })
 }
 
 pub fn parse(text: &str) -> Result<Machine, String> {
@@ -169,6 +174,7 @@ mod tests {
             (MATRIX.replacen("PHB", "OK", 1), "line 3: 'OK' should be a link"),
             (MATRIX.replacen("NV4", "NV2", 1), "line 3: the link between GPU0 and GPU1 differs from line 2"),
             (MATRIX.split("GPU2\tSYS").next().unwrap().into(), "line 4: the row of GPU2 is missing"),
+            (MATRIX.replacen(",8", ", 8", 1), "line 2: '0-3,' should be CPUs"),
             (MATRIX.repeat(2), "line 6: another matrix"),
         ] {
             let error = parse(&text).unwrap_err();

@@ -1,5 +1,6 @@
 //! Policy files: their parser, and how their layers combine with the flags.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use glob::Pattern;
@@ -10,9 +11,12 @@ use super::env::{self, Variables, is_variable_name};
 use super::flags::{FLAGS, Setting, Takes};
 use super::options::Options;
 use super::settings::{Key, LIMIT_KEYS, MACHINE_KEYS, Settings};
-use super::text::{join, quoted};
+use super::text::{is_lookalike, join, quoted};
 
 const SECTIONS: [&str; 5] = ["machine", "limits", "defaults", "rule", "profile"];
+/// Setting a variable searches all the others.
+const MAX_VARIABLES: usize = 1024;
+const PROFILES_SHOWN: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -47,18 +51,18 @@ impl Policy {
     pub fn add(&mut self, path: &Path, source: &str, owner: Owner) -> Result<(), String> {
         let document = document::parse(source)?;
         let mut file = File { path: path.into(), ..File::default() };
-        for section in document::fields(source, document.get_ref()) {
+        let (sections, mut profiles) = (document::fields(source, document.get_ref()), HashSet::new());
+        for section in &sections {
             match section.key.as_str() {
-                "machine" => self.add_keys(&section, MACHINE_KEYS, owner)?,
-                "limits" => self.add_keys(&section, LIMIT_KEYS, owner)?,
-                "defaults" => file.defaults.add(&section, path)?,
-                "rule" => {
-                    for rule in section.items() {
-                        file.rules.push((programs(&rule)?, Layer::read(&rule, path)?));
-                    }
-                }
+                "machine" => self.add_keys(section, MACHINE_KEYS, owner)?,
+                "limits" => self.add_keys(section, LIMIT_KEYS, owner)?,
+                "defaults" => file.defaults.add(section, path)?,
+                "rule" => {}
                 "profile" => {
-                    for profile in section.table()? {
+                    for profile in section.entries()? {
+                        if !profiles.insert(profile.key.clone()) {
+                            return Err(profile.error("there is already a profile of this name"));
+                        }
                         if !profile.value.is_table() {
                             return Err(profile.error("put it under a name, as [profile.sweep]"));
                         }
@@ -67,11 +71,12 @@ impl Policy {
                     }
                 }
                 _ => {
-                    return Err(
-                        misplaced(&section).unwrap_or_else(|| section.unknown("at the top", SECTIONS))
-                    );
+                    return Err(misplaced(section).unwrap_or_else(|| section.unknown("at the top", SECTIONS)));
                 }
             }
+        }
+        for rule in document::items_of(&sections, "rule") {
+            file.rules.push((programs(&rule)?, Layer::read(&rule, path)?));
         }
         self.files.push(file);
         Ok(())
@@ -112,6 +117,9 @@ impl Policy {
         }
         let remedy = match known[..] {
             [] => "add one as [profile.NAME]; see gpuwrap-policy(5)".into(),
+            _ if known.len() > PROFILES_SHOWN => {
+                format!("check its spelling against the {} there", known.len())
+            }
             _ => format!("there are {}", join(known.iter().map(|name| quoted(name)), ", ")),
         };
         Err(format!("no policy file has the profile {}: {remedy}", quoted(profile)))
@@ -159,11 +167,27 @@ fn programs(rule: &Field) -> Result<Vec<Pattern>, String> {
     let fields = rule.table()?;
     let program = fields.iter().find(|field| field.key == "program");
     let program = program.ok_or_else(|| rule.error("a rule needs program = \"GLOB\""))?;
-    let glob = |text: &str| match text.contains('/') {
-        true => Err("it is matched against the command's file name, so leave out the directory".into()),
-        false => Pattern::new(text.trim()).map_err(|error| error.msg.to_string()),
+    match &program.items()[..] {
+        [] => Err(program.error("the list is empty")),
+        items => items.iter().map(|item| item.read(glob)).collect(),
+    }
+}
+
+/// A rule that never matches says nothing, so what can hardly be a file's name is refused.
+fn glob(text: &str) -> Result<Pattern, String> {
+    let text = text.trim();
+    let problem = if text.is_empty() {
+        "write the command's file name, or * for every command"
+    } else if text.contains('/') {
+        "it is matched against the command's file name, so leave out the directory"
+    } else if text.contains([' ', ',', ';', '|', '{']) {
+        "write one file name without arguments, or a list such as [\"th\", \"python*\"]"
+    } else if text.contains(is_lookalike) {
+        "it holds an invisible or full-width character; type it again"
+    } else {
+        return Pattern::new(text).map_err(|error| error.msg.into());
     };
-    program.items().iter().map(|item| item.read(glob)).collect()
+    Err(problem.into())
 }
 
 impl Layer {
@@ -179,6 +203,9 @@ impl Layer {
                 ("rule", "program") => {}
                 (_, "env") => {
                     for variable in field.entries()? {
+                        if self.env.len() == MAX_VARIABLES {
+                            return Err(field.error(&format!("it has at most {MAX_VARIABLES} variables")));
+                        }
                         self.env.push(read_variable(&variable)?);
                     }
                 }

@@ -7,6 +7,9 @@ use super::devices::DeviceList;
 use super::options::{QueueOrder, Unallocated};
 use super::units::{GIB, Size, parse_duration, parse_number};
 
+/// Twice the pairs of the largest machine. Every plan looks each one up.
+const MAX_BANNED_PAIRS: usize = 1024;
+
 /// Each field keeps every file's value, and its reader takes the strictest. So a user's file can
 /// tighten the site's, and never loosen it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,6 +68,9 @@ pub static MACHINE_KEYS: &[Key] = &[
     Key {
         name: "banned_pairs",
         add: |s, v| match node_wide(v)? {
+            _ if s.banned_pairs.len() == MAX_BANNED_PAIRS => {
+                Err(format!("ban at most {MAX_BANNED_PAIRS} pairs"))
+            }
             pair if pair.len() == 2 => push(&mut s.banned_pairs, pair),
             _ => Err("write pairs of GPUs, as [[2, 3], [4, 5]]".into()),
         },

@@ -2,6 +2,8 @@
 //!
 //! People post it in bug reports, so it has no place for a host, a user, a pid or a command.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
@@ -9,11 +11,14 @@ use super::builtin::described_gpu;
 use super::document::{self, Field};
 use super::flags::switch;
 use super::machine::{ComputeMode, Fault, Gpu, GpuProcess, MAX_DEVICES, Machine, Memory, MigInstance};
-use super::text::is_unsafe;
+use super::text::{is_unsafe, join, shortened};
 use super::topology::{Link, Pcie, Topology, Trial, pairs};
 use super::units::{MIB, Size, parse_cpus, parse_number, show_runs};
 
 pub const FORMAT: usize = 1;
+
+/// NVML's longest text is 96.
+const MAX_TEXT_BYTES: usize = 256;
 
 const TOP_KEYS: [&str; 5] = ["format", "driver", "mps", "gpu", "link"];
 pub const GPU_KEYS: [&str; 20] = [
@@ -156,26 +161,27 @@ pub fn parse(source: &str) -> Result<Machine, String> {
     if format.read(|text| parse_number(text, 1))? > FORMAT {
         return Err(format.error("a newer gpuwrap wrote this file; upgrade to read it"));
     }
-    let (mut machine, mut links) = (Machine::default(), Vec::new());
+    let mut machine = Machine::default();
     for field in &top {
         match field.key.as_str() {
-            "format" => {}
+            "format" | "gpu" | "link" => {}
             "driver" => machine.driver = field.read(plain_text)?,
             "mps" => machine.mps = field.read(switch)?,
-            "link" => links.extend(field.items()),
-            "gpu" => {
-                for entry in field.items() {
-                    let gpu = read_gpu(&entry, &machine)?;
-                    machine.gpus.push(gpu);
-                }
-            }
             _ => return Err(field.unknown("at the top", TOP_KEYS)),
         }
     }
+    for entry in document::items_of(&top, "gpu") {
+        let gpu = read_gpu(&entry, &machine)?;
+        machine.gpus.push(gpu);
+    }
     machine.gpus.sort_by_key(|gpu| (gpu.index, gpu.mig.as_ref().map(|mig| mig.slot)));
     let mut topology = Topology::from_fn(machine.gpus.len(), |_, _| Link::default());
-    for entry in &links {
-        let (a, b, link) = read_link(entry, &machine)?;
+    let mut linked = HashSet::new();
+    for entry in document::items_of(&top, "link") {
+        let (a, b, link) = read_link(&entry, &machine)?;
+        if !linked.insert((a.min(b), a.max(b))) {
+            return Err(entry.error("an earlier link joins the same GPUs"));
+        }
         topology.set(a, b, link);
     }
     machine.topology = Some(topology);
@@ -183,7 +189,13 @@ pub fn parse(source: &str) -> Result<Machine, String> {
 }
 
 fn plain_text(text: &str) -> Result<String, String> {
-    if text.contains(is_unsafe) { Err("it holds a control character".into()) } else { Ok(text.trim().into()) }
+    if text.contains(is_unsafe) {
+        Err("it holds a control character".into())
+    } else if text.len() > MAX_TEXT_BYTES {
+        Err(format!("it is at most {MAX_TEXT_BYTES} bytes"))
+    } else {
+        Ok(join(text.split_whitespace(), " "))
+    }
 }
 
 fn number(text: &str) -> Result<usize, String> {
@@ -203,7 +215,7 @@ fn size(text: &str) -> Result<u64, String> {
 
 fn word<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     T::deserialize(text.trim().into_deserializer())
-        .map_err(|error: value::Error| super::text::printable(&error.to_string()))
+        .map_err(|error: value::Error| shortened(&error.to_string()))
 }
 
 /// A word, or `coded` followed by a number.
@@ -242,8 +254,8 @@ fn read_gpu(entry: &Field, machine: &Machine) -> Result<Gpu, String> {
             "utilization" => gpu.utilization = Some(field.read(code)?),
             "display" => gpu.display = field.read(switch)?,
             "cpus" => {
-                gpu.near_cpus =
-                    field.read(|text| parse_cpus(text).ok_or("write a list such as 0-11,24".into()))?
+                let cpus = |text: &str| parse_cpus(text).ok_or("write a list such as 0-11,24".into());
+                gpu.near_cpus = field.check(&field.list()?, cpus)?
             }
             "context_error" => gpu.context_error = Some(field.read(code)?),
             _ => return Err(field.unknown("in [[gpu]]", GPU_KEYS)),
@@ -274,7 +286,7 @@ fn mig(gpu: &mut Gpu) -> &mut MigInstance {
 
 /// It goes into the mask, so it must be nothing but a UUID.
 fn uuid(text: &str) -> Result<String, String> {
-    let text = text.trim().to_ascii_lowercase();
+    let text = plain_text(text)?.to_ascii_lowercase();
     match text.split_once('-') {
         Some((kind @ ("gpu" | "mig"), digits))
             if digits.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-') =>
@@ -333,6 +345,15 @@ mod tests {
     }
 
     #[test]
+    fn a_file_as_typed_reads_as_a_clean_one() {
+        assert_eq!(
+            parse("Format = '1'\n[[gpu]]\nname = 'a\u{a0}b'\n[[GPU]]\ncpus = [1, 0]\n[[gpu]]\nname = 'c'")
+                .unwrap(),
+            parse("format = 1\n[[gpu]]\nname = 'a b'\n[[gpu]]\ncpus = '0-1'\n[[gpu]]\nname = 'c'").unwrap(),
+        );
+    }
+
+    #[test]
     fn errors_name_the_line() {
         for (text, expected) in [
             ("format = 2\nnew = 1", "line 1: format: a newer gpuwrap"),
@@ -342,6 +363,10 @@ mod tests {
             ),
             ("format = 1\n[[gpu]]\nuuid = 'GPU-a,1'", "line 3: uuid:"),
             ("format = 1\n[[gpu]]\n[[gpu]]\nindex = 0", "line 3: gpu: an earlier GPU"),
+            (
+                "format = 1\ngpu = [{}, {}]\nlink = [{gpus = [0, 1]},\n{gpus = [1, 0]}]",
+                "line 4: link: an earlier",
+            ),
             ("format = 1\n[[gpu]]\n[[link]]\ngpus = [0, 4]", "line 4: gpus: '4'"),
         ] {
             let error = parse(text).unwrap_err();

@@ -54,12 +54,22 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Whether it passes for ASCII, or for nothing at all.
+pub fn is_lookalike(c: char) -> bool {
+    (c.is_whitespace() && !c.is_ascii())
+        || matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' | '！'..='～')
+}
+
 /// Someone's input, made safe and short, for a message.
-pub fn quoted(text: &str) -> String {
+pub fn shortened(text: &str) -> String {
     match text.char_indices().nth(QUOTED_CHARS) {
-        Some((cut, _)) => format!("'{}...'", printable(&text[..cut])),
-        None => format!("'{}'", printable(text)),
+        Some((cut, _)) => format!("{}...", printable(&text[..cut])),
+        None => printable(text),
     }
+}
+
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", shortened(text))
 }
 
 pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {

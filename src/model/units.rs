@@ -41,6 +41,8 @@ impl FromStr for Size {
         let scale = match unit.trim().to_ascii_lowercase().as_str() {
             "%" if number <= 100.0 => return Ok(Self::Percent(number)),
             "%" => return Err("a share of the card is at most 100%".into()),
+            // Frameworks take a fraction of the card in this form.
+            "" if number.fract() > 0.0 => return Err("give a fraction its unit, as 1.5G or 50%".into()),
             "b" => 1,
             "k" | "kb" | "ki" | "kib" => 1 << 10,
             "" | "m" | "mb" | "mi" | "mib" => MIB,
@@ -180,12 +182,14 @@ pub fn parse_cpus(text: &str) -> Option<Vec<usize>> {
     let mut cpus = Vec::new();
     for part in text.trim().split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (first, last): (usize, usize) = (first.parse().ok()?, last.parse().ok()?);
+        let (first, last): (usize, usize) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
         if first > last || last >= MAX_CPUS || cpus.len() > MAX_CPUS {
             return None;
         }
         cpus.extend(first..=last);
     }
+    cpus.sort_unstable();
+    cpus.dedup();
     Some(cpus)
 }
 
@@ -209,7 +213,7 @@ mod tests {
         }
         assert_eq!("1.5G".parse(), Ok(Size::Bytes(1536 * MIB)));
         assert_eq!("50%".parse::<Size>().unwrap().of(80 * GIB), 40 * GIB);
-        for text in ["", "G", "-1G", "1,5G", "101%", "1e9", "inf", "1.2.3", "9999999T"] {
+        for text in ["", "G", "-1G", "1,5G", "101%", "1e9", "inf", "1.2.3", "0.5", "9999999T"] {
             assert!(text.parse::<Size>().is_err(), "{text}");
         }
     }

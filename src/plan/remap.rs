@@ -1,19 +1,31 @@
 //! `--remap`: reads the GPUs that a command's own flag names, and renumbers them there.
 
 use std::ffi::OsString;
+use std::ops::Range;
 
 use crate::model::machine::MAX_DEVICES;
 use crate::model::text::{join, quoted};
 
 /// The words that may stand before a number, as in `cuda:5`.
 const DEVICE_WORDS: [&str; 3] = ["cuda", "gpu", "device"];
+/// Repeats included.
+const MAX_NUMBERS: usize = 4 * MAX_DEVICES;
 
 /// A value, split into numbers and the text between them.
 #[derive(Debug, PartialEq, Eq)]
 enum Piece {
     Text(String),
     /// One GPU, or a range; from 0.
-    Gpus(Vec<usize>),
+    Gpus(Range<usize>),
+}
+
+impl Piece {
+    fn gpus(&self) -> Range<usize> {
+        match self {
+            Self::Text(_) => 0..0,
+            Self::Gpus(gpus) => gpus.clone(),
+        }
+    }
 }
 
 /// One use of the flag: the argument that holds its value, and how that argument reads.
@@ -23,7 +35,7 @@ struct Use {
 }
 
 fn uses(command: &[OsString], flags: &[String], base: usize) -> Result<Vec<Use>, String> {
-    let mut found = Vec::new();
+    let (mut found, mut numbers) = (Vec::new(), 0);
     for (at, argument) in command.iter().enumerate().skip(1) {
         let argument = argument.to_string_lossy();
         for flag in flags {
@@ -47,6 +59,10 @@ fn uses(command: &[OsString], flags: &[String], base: usize) -> Result<Vec<Use>,
                     quoted(&value)
                 )
             })?;
+            numbers += pieces.iter().map(|piece| piece.gpus().count()).sum::<usize>();
+            if numbers > MAX_NUMBERS {
+                return Err(format!("the command names more than {MAX_NUMBERS} GPUs; check --remap"));
+            }
             found.push(Use {
                 argument: holder,
                 pieces: [Piece::Text(head)].into_iter().chain(pieces).collect(),
@@ -67,7 +83,7 @@ fn pieces(value: &str, base: usize) -> Option<Vec<Piece>> {
             let [first, last] = [first, last].map(|number| number.parse::<usize>().ok()?.checked_sub(base));
             let (first, last) =
                 first.zip(last).filter(|&(first, last)| first <= last && last < MAX_DEVICES)?;
-            pieces.push(Piece::Gpus((first..=last).collect()));
+            pieces.push(Piece::Gpus(first..last + 1));
         } else {
             let mut words = text.split(|c: char| c.is_whitespace() || ",;:/[](){}\"'".contains(c));
             words
@@ -81,13 +97,9 @@ fn pieces(value: &str, base: usize) -> Option<Vec<Piece>> {
 
 fn in_order(uses: &[Use]) -> Vec<usize> {
     let mut named = Vec::new();
-    for piece in uses.iter().flat_map(|found| &found.pieces) {
-        if let Piece::Gpus(gpus) = piece {
-            for gpu in gpus {
-                if !named.contains(gpu) {
-                    named.push(*gpu);
-                }
-            }
+    for gpu in uses.iter().flat_map(|found| &found.pieces).flat_map(Piece::gpus) {
+        if !named.contains(&gpu) {
+            named.push(gpu);
         }
     }
     named
@@ -105,8 +117,10 @@ pub fn rewrite(command: &[OsString], flags: &[String], base: usize) -> Vec<OsStr
     let write = |piece: &Piece| match piece {
         Piece::Text(text) => text.clone(),
         Piece::Gpus(gpus) => {
-            let new: Vec<usize> =
-                gpus.iter().filter_map(|gpu| Some(named.iter().position(|own| own == gpu)? + base)).collect();
+            let new: Vec<usize> = gpus
+                .clone()
+                .filter_map(|gpu| Some(named.iter().position(|&own| own == gpu)? + base))
+                .collect();
             match new[..] {
                 [first, .., last] if new.is_sorted_by(|a, b| a + 1 == *b) => format!("{first}-{last}"),
                 _ => join(new, ","),

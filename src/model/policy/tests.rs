@@ -50,6 +50,13 @@ fn near_types_and_other_letter_case_read_the_same() {
 }
 
 #[test]
+fn rules_keep_their_order_in_any_letter_case() {
+    let user =
+        "[[rule]]\nprogram = 'a'\n[[Rule]]\nprogram = 'th'\ngpus = 2\n[[rule]]\nprogram = '*'\ngpus = 3";
+    assert_eq!(policy("", user).unwrap().options(Some("th"), &[]).unwrap().gpus, Some(Count::exactly(2)));
+}
+
+#[test]
 fn errors_name_the_line_and_the_remedy() {
     for (user, expected) in [
         (
@@ -65,6 +72,15 @@ fn errors_name_the_line_and_the_remedy() {
         ("[machine]\nstate_dir = '/x'", "only the site's policy"),
         ("[machine]\nbanned_pairs = [2, 3]", "[[2, 3], [4, 5]]"),
         ("[[rule]]\ngpus = 1", "a rule needs program"),
+        ("[[rule]]\nprogram = 'th, python'", "or a list such as"),
+        ("[[rule]]\nprogram = 'python train.py'", "without arguments"),
+        ("[[rule]]\nprogram = ''", "* for every command"),
+        ("[[rule]]\nprogram = []", "the list is empty"),
+        ("[[rule]]\nprogram = 'ｔｈ'", "full-width"),
+        ("[profile.a-b]\n[Profile.A_B]", "line 2: A_B: there is already a profile"),
+        ("[defaults]\ngpus =\u{a0}2", "no-break space"),
+        ("[defaults]\nmem = “2G”", "plain quotation marks"),
+        ("```toml\n[defaults]\n```", "Markdown fence"),
         ("[defaults.env]\nCUDA_VISIBLE_DEVICES = '0'", "gpuwrap's own"),
     ] {
         let error = policy("", user).unwrap_err();
