@@ -100,7 +100,7 @@ fn trial(rig: &Rig, scene: Scene, strace: &str) -> bool {
 fn calls(scene: Scene) -> Vec<(String, usize)> {
     let rig = Rig::new(cards(3));
     trial(&rig, scene, "-o trace -s 0");
-    let (mut counts, mut calls) = (HashMap::new(), Vec::new());
+    let (mut counts, mut calls) = (HashMap::new(), Vec::<(String, usize)>::new());
     for line in std::fs::read_to_string(rig.path("trace")).unwrap().lines() {
         let Some((name, _)) = line.split_once('(').filter(|(name, _)| !name.contains(' ')) else { continue };
         let count = *counts.entry(name).and_modify(|count| *count += 1).or_insert(1);
@@ -108,6 +108,8 @@ fn calls(scene: Scene) -> Vec<(String, usize)> {
             calls.push((name.into(), count));
         }
     }
+    // strace lets go at the exec, and would not report what came of a signal there.
+    assert_eq!(calls.pop().unwrap().0, "execve");
     calls
 }
 

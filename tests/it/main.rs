@@ -33,7 +33,10 @@ mod scheduler;
 mod slurm;
 
 // Faults.
+mod hardship;
 mod injection;
+mod limits;
+mod properties;
 mod soak;
 
 // The manual and the code's shape.
