@@ -1,0 +1,15 @@
+#![no_main]
+
+use gpuwrap::model::log::Scanner;
+
+fn scan(log: &[u8], chunk: usize) -> Vec<gpuwrap::model::log::Finding> {
+    let mut scanner = Scanner::default();
+    log.chunks(chunk).for_each(|part| scanner.feed(part));
+    scanner.finish()
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    // Some inputs are repeated until the window must slide.
+    let log = bytes.repeat(if bytes.len() % 16 == 1 { 40_000 / bytes.len() + 1 } else { 1 });
+    assert_eq!(scan(&log, usize::MAX), scan(&log, bytes.len() % 61 + 1));
+});

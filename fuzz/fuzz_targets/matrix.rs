@@ -1,0 +1,10 @@
+#![no_main]
+
+use gpuwrap::model::{matrix, text};
+use gpuwrap_fuzz::{accepted, check_machine};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Some(machine) = accepted(text::decode(bytes).and_then(|text| matrix::parse(&text))) {
+        check_machine(&machine);
+    }
+});

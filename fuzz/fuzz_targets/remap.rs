@@ -1,0 +1,20 @@
+#![no_main]
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use gpuwrap::plan::remap::{named, rewrite};
+use gpuwrap_fuzz::accepted;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let command: Vec<OsString> =
+        bytes.split(|&byte| byte == b'\n').map(|word| OsString::from_vec(word.into())).collect();
+    let flags = ["-g", "--gpu", "gpus"].map(String::from);
+    for base in [0, 1] {
+        let rewritten = rewrite(&command, &flags, base);
+        match accepted(named(&command, &flags, base)).flatten() {
+            Some(gpus) => assert_eq!(named(&rewritten, &flags, base), Ok(Some((0..gpus.len()).collect()))),
+            None => assert_eq!(rewritten, command),
+        }
+    }
+});
