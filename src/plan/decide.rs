@@ -134,13 +134,14 @@ pub fn plan(request: &Request, situation: &Situation, known: Known) -> Plan {
 /// Whether a grant is still right, given the leases that others published meanwhile.
 pub fn still_fits(request: &Request, situation: &Situation, choice: &Choice) -> bool {
     let mut held = situation.scope.held_by(request.uid);
+    let before = held.len();
     held.extend(choice.grant.gpus.iter().map(|gpu| gpu.uuid.as_str()));
     let is_free = |&at: &usize| {
         let need = need(request, situation.machine, at, choice.grant.deal);
         situation.obstacle(at, request.options.share, need).is_none()
     };
     choice.positions.iter().all(is_free)
-        && user_limit(request, situation).is_none_or(|limit| held.len() <= limit)
+        && user_limit(request, situation).is_none_or(|limit| held.len() <= limit.max(before))
 }
 
 /// Bytes for all the ranks on one GPU.
