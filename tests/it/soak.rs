@@ -4,18 +4,17 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use fastrand::Rng;
-use gpusim::Profile;
 use nix::sys::signal::Signal;
 
-use crate::rig::{GPUWRAP, HOLD, Job, Rig, cards, is_root};
+use crate::rig::shared::{ALICE, BOB, CAROL};
+use crate::rig::{HOLD, Job, Rig, cards, is_root};
 
-const USERS: [u32; 3] = [61_001, 61_002, 61_003];
+const USERS: [u32; 3] = [ALICE, BOB, CAROL];
 const WORKERS: usize = 6;
 const USER_LIMIT: usize = 3;
 /// Options, the counts that they allow, and the halves of a GPU that they take.
@@ -41,26 +40,13 @@ struct Soak {
     killed: AtomicUsize,
 }
 
-/// The build directory may be closed to other users.
-fn install(rig: &Rig, from: &Path, name: &str) {
-    let to = rig.path(name);
-    let copied = rig.command("install").arg("-D").args([from, &to]).status().unwrap();
-    assert!(copied.success());
-    fs::set_permissions(to.parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
-}
-
 fn pause(rng: &mut Rng, most_micros: u64) {
     std::thread::sleep(Duration::from_micros(rng.u64(..most_micros)));
 }
 
 impl Soak {
     fn new() -> Self {
-        let rig = Rig::new(cards(4));
-        let profile = if cfg!(debug_assertions) { Profile::Debug } else { Profile::Release };
-        install(&rig, Path::new(GPUWRAP), "bin/gpuwrap");
-        for library in ["libnvidia-ml.so.1", "libcuda.so.1", "libcuda.so"] {
-            install(&rig, &gpusim::build(profile).driver.join(library), &format!("lib/{library}"));
-        }
+        let rig = Rig::new(cards(4)).for_all_users();
         let policy = rig.write("policy.toml", format!("[limits]\nmax_gpus_per_user = {USER_LIMIT}"));
         fs::set_permissions(policy, fs::Permissions::from_mode(0o644)).unwrap();
         Self { rig, uses: Mutex::default(), killed: AtomicUsize::new(0) }
@@ -69,7 +55,7 @@ impl Soak {
     fn launch(&self, user: u32, rng: &mut Rng) {
         let (options, [least, most], halves) = KINDS[rng.usize(..KINDS.len())];
         let mut command = self.rig.command(self.rig.path("bin/gpuwrap"));
-        command.uid(user).gid(user).env("LD_LIBRARY_PATH", self.rig.path("lib"));
+        command.uid(user).gid(user);
         command.args(["--policy", "policy.toml"]).args(options.split_whitespace());
         let mut job = Job::spawn(command.args(["/bin/sh", "-c", HOLD]));
         if rng.u8(..10) == 0 {
