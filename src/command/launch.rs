@@ -24,6 +24,7 @@ pub fn run(flags: &[Setting], command: Vec<OsString>, env: Env, signals: &Inheri
 
     let tenure = Tenure { program: program_name(&request.command).unwrap_or_default(), ..Tenure::default() };
     let held = obtain(&mut request, &tenure, &mut Vigil::default())?;
+    let _lock = held.claim.as_ref().map(|claim| claim.inheritable_lock()).transpose()?;
 
     let outlook = Outlook::new(&request, &held.grant);
     let variables = outlook.variables(Some(held.lease_id()));
@@ -34,7 +35,6 @@ pub fn run(flags: &[Setting], command: Vec<OsString>, env: Env, signals: &Inheri
 
     let mut env = request.env.clone();
     variables.iter().for_each(|(name, value)| env.set(name, value));
-    let _lock = held.claim.as_ref().map(|claim| claim.inheritable_lock()).transpose()?;
     Err(exec::become_command(&outlook.command(), &env, signals))
 }
 
