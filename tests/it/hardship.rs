@@ -180,7 +180,7 @@ fn a_gpu_that_is_lost_after_the_probe_is_passed_over_and_shifts_no_index() {
     machine.gpus[0].fail_context(Fault::Hang);
     let mut rig = Rig::new(machine);
     let job = Job::spawn(&mut rig.gpuwrap("--verify always victim"));
-    let calls = |rig: &Rig| gpusim::calls(&rig.path("sim")).into_iter();
+    let calls = |rig: &Rig| gpusim::calls(rig.path("sim")).into_iter();
     let hung = |rig: &Rig| calls(rig).find(|call| call.name == "cuDevicePrimaryCtxRetain");
     eventually(|| hung(&rig).is_some());
     rig.change(|machine| machine.gpus[0].lost = Some(15));
