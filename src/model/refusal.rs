@@ -121,11 +121,13 @@ pub enum Cause {
     TooFew {
         need: usize,
         have: usize,
+        for_ranks: bool,
     },
     OverLimit {
         key: &'static str,
         limit: usize,
         need: usize,
+        for_ranks: bool,
     },
     PeerLimit {
         need: usize,
@@ -141,6 +143,7 @@ pub enum Cause {
     DuplicateGpu {
         ranks: usize,
         gpus: usize,
+        seats: usize,
     },
     Uneven {
         ranks: usize,

@@ -21,13 +21,15 @@ const PITFALLS: [Pitfall; 6] = [
         programs: &["srun", "sbatch", "salloc"],
         with: &[],
         unless: &[],
-        advice: "sets its own mask on the nodes it chooses; put gpuwrap inside: srun --gres=gpu:N gpuwrap -- COMMAND",
+        advice: "sets its own mask on the nodes it chooses; put gpuwrap inside: srun --gres=gpu:N \
+            gpuwrap -- COMMAND",
     },
     Pitfall {
         programs: &["deepspeed"],
         with: &["--num_gpus", "--num_nodes", "--include", "--exclude"],
         unless: MASK_PLACEHOLDERS,
-        advice: "replaces the mask when it is told which GPUs or how many; leave out --num_gpus, or write --include localhost:{gpuwrap.indices}",
+        advice: "replaces the mask when it is told which GPUs or how many; leave out --num_gpus, or write \
+            --include localhost:{gpuwrap.indices}",
     },
     Pitfall {
         programs: &["accelerate"],
@@ -45,7 +47,8 @@ const PITFALLS: [Pitfall; 6] = [
         programs: &["docker", "podman"],
         with: &["-d", "--detach", "-dit", "-itd", "-dt", "-td"],
         unless: &[],
-        advice: "returns at once with -d, and that ends the lease; leave out -d and put gpuwrap in the background",
+        advice: "returns at once with -d, and that ends the lease; leave out -d and put gpuwrap \
+            in the background",
     },
     Pitfall {
         programs: &["sudo"],

@@ -22,7 +22,7 @@ pub fn deal(request: &Request, capacity: usize) -> Result<Deal, Cause> {
     let job_view = options.view.map_or(task.launcher.nccl, |view| view == View::Job);
     let deal = Deal { ranks, seats, ranks_per_seat: options.ranks_per_gpu, job_view };
     if task.launcher.nccl && options.ranks_per_gpu.is_none() && seats < ranks && capacity >= each {
-        return Err(Cause::DuplicateGpu { ranks, gpus: capacity });
+        return Err(Cause::DuplicateGpu { ranks, gpus: capacity, seats });
     }
     if options.uneven == Uneven::Refuse && !deal.is_even() {
         return Err(Cause::Uneven { ranks, gpus: seats * each });

@@ -110,6 +110,13 @@ pub fn plan(request: &Request, situation: &Situation, known: Known) -> Plan {
         needs_topology: false,
     };
     let outcome = planner.decide();
+    // Where it is not known which GPUs are allowed, none is usable.
+    let unjudged = match outcome {
+        Err(Cause::BadList { source, .. }) => Some(Obstacle::NotIn(source)),
+        Err(Cause::NoGpuAllowed { .. }) => Some(Obstacle::NotIn(Source::Mask)),
+        Err(Cause::Unallocated | Cause::UnknownAllocation) => Some(Obstacle::NotIn(Source::Scheduler)),
+        _ => None,
+    };
     let verdict = |(gpu, obstacle): (&Gpu, Option<Obstacle>)| Verdict {
         index: gpu.index,
         label: gpu.label(),
@@ -118,7 +125,7 @@ pub fn plan(request: &Request, situation: &Situation, known: Known) -> Plan {
         memory: gpu.memory.filter(|_| !gpu.memory_assumed),
         touched: gpu.is_touched(),
         display: gpu.display,
-        obstacle: obstacle.or(gpu.fault.map(Obstacle::Fault)),
+        obstacle: obstacle.or(gpu.fault.map(Obstacle::Fault)).or(unjudged.clone()),
     };
     Plan {
         outcome,
@@ -174,10 +181,10 @@ impl Planner<'_> {
         let count = request.count();
         let (allowed, least) = (self.bounds.allowed(), deal.seats * count.min);
         if allowed.len() < least {
-            return Err(Cause::TooFew { need: least, have: allowed.len() });
+            return Err(Cause::TooFew { need: least, have: allowed.len(), for_ranks: deal.seats > 1 });
         }
         if let Some((key, limit)) = limit.filter(|&(_, limit)| limit < least) {
-            return Err(Cause::OverLimit { key, limit, need: least });
+            return Err(Cause::OverLimit { key, limit, need: least, for_ranks: deal.seats > 1 });
         }
 
         let free = self.free_now(&allowed, deal);

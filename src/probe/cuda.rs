@@ -27,7 +27,10 @@ macro_rules! call {
     ($library:expr, $function:ident($($argument:expr => $type:ty),*)) => {
         // SAFETY: the signature is cuda.h's, and each pointer is to a live value of its type or a
         // buffer of the length passed with it.
-        match unsafe { $library.get::<unsafe extern "C" fn($($type),*) -> u32>(stringify!($function)).map(|function| function($($argument),*)) } {
+        match unsafe {
+            let function = $library.get::<unsafe extern "C" fn($($type),*) -> u32>(stringify!($function));
+            function.map(|function| function($($argument),*))
+        } {
             Ok(0) => Ok(()),
             Ok(code) => Err(code),
             Err(_) => Err(NOT_FOUND),
@@ -127,7 +130,9 @@ impl Context {
     /// In one direction.
     pub fn enable_peer(self, peer: Self) -> Call<()> {
         let mut possible = 0;
-        call!(self.library, cuDeviceCanAccessPeer(&raw mut possible => *mut c_int, self.device => CUdevice, peer.device => CUdevice))?;
+        call!(self.library, cuDeviceCanAccessPeer(
+            &raw mut possible => *mut c_int, self.device => CUdevice, peer.device => CUdevice
+        ))?;
         if possible == 0 {
             return Err(PEER_UNSUPPORTED);
         }
@@ -164,7 +169,9 @@ impl Buffer {
     pub fn write(&self, data: &[u8]) -> Call<()> {
         self.context.enter()?;
         let (source, length) = (data.as_ptr().cast(), data.len().min(self.length));
-        call!(self.context.library, cuMemcpyHtoD_v2(self.address => CUdeviceptr, source => *const c_void, length => usize))?;
+        call!(self.context.library, cuMemcpyHtoD_v2(
+            self.address => CUdeviceptr, source => *const c_void, length => usize
+        ))?;
         self.context.synchronize()
     }
 
@@ -172,7 +179,10 @@ impl Buffer {
         let mut data = vec![0; self.length];
         self.context.enter()?;
         let target = data.as_mut_ptr().cast();
-        call!(self.context.library, cuMemcpyDtoH_v2(target => *mut c_void, self.address => CUdeviceptr, self.length => usize)).map(|()| data)
+        call!(self.context.library, cuMemcpyDtoH_v2(
+            target => *mut c_void, self.address => CUdeviceptr, self.length => usize
+        ))?;
+        Ok(data)
     }
 
     /// Returns when the copy is complete.

@@ -49,9 +49,8 @@ pub fn json(checks: &[Check], machine: Option<&Machine>, pairs: &[TriedPair]) ->
             "bytes_per_second": pair.bandwidth.map(|speed| speed as u64),
         })
     };
-    super::json(
-        json!({ "version": env!("CARGO_PKG_VERSION"), "checks": checks, "pairs": pairs.iter().map(pair).collect::<Vec<_>>() }),
-    )
+    let pairs: Vec<_> = pairs.iter().map(pair).collect();
+    super::json(json!({ "version": env!("CARGO_PKG_VERSION"), "checks": checks, "pairs": pairs }))
 }
 
 pub fn findings(findings: &[Finding]) -> Vec<Check> {
@@ -82,7 +81,8 @@ pub fn pair_checks(machine: &Machine, pairs: &[TriedPair]) -> Vec<Check> {
                 "pairs",
                 detail,
                 format!(
-                    "check ACS and the IOMMU; so that every user's launches avoid the pair, set banned_pairs = [[{a}, {b}]] in the site's policy"
+                    "check ACS and the IOMMU; so that every user's launches avoid the pair, set \
+                     banned_pairs = [[{a}, {b}]] in the site's policy"
                 ),
             ),
         }

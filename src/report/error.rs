@@ -75,14 +75,16 @@ fn exec(program: &str, cause: &ExecFailure) -> String {
 
 /// The cause and the remedy.
 pub fn driver(error: &DriverError) -> (String, &'static str) {
-    const INSTALL: &str = "install the NVIDIA driver, or start the container with its GPUs; to try gpuwrap without one, add --machine h100x8";
+    const INSTALL: &str = "install the NVIDIA driver, or start the container with its GPUs; to try \
+        gpuwrap without one, add --machine h100x8";
     const KERNEL_LOG: &str = "see whether nvidia-smi works and what dmesg says";
     let (cause, remedy) = match error {
         DriverError::Missing(_, reason) => {
             return (format!("no NVIDIA driver was found ({})", printable(reason)), INSTALL);
         }
         DriverError::Hung(limit) => {
-            let remedy = "see whether nvidia-smi hangs too and what dmesg says; if it is only slow, raise probe_timeout in the policy";
+            let remedy = "see whether nvidia-smi hangs too and what dmesg says; if it is only slow, raise \
+                probe_timeout in the policy";
             return (format!("the NVIDIA driver did not answer within {}", show_duration(*limit)), remedy);
         }
         DriverError::Crashed(how) => {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::layout::{gpu_list, grouped, table, wrap};
 use super::{Viewer, notice, refusal};
 use crate::model::env::Variables;
-use crate::model::refusal::{Cause, Verdict};
+use crate::model::refusal::Verdict;
 use crate::model::request::Request;
 use crate::model::text::{join, printable};
 use crate::model::topology::{Link, Trial};
@@ -143,7 +143,7 @@ pub fn json(
             "uuid": verdict.uuid,
             "name": verdict.name,
             "memory_free": verdict.memory.map(|memory| memory.free),
-            "usable": verdict.obstacle.is_none() && !matches!(plan.outcome, Err(Cause::BadList { .. })),
+            "usable": verdict.obstacle.is_none(),
             "reason": refusal::reason(verdict, viewer),
         })
     };
@@ -156,12 +156,13 @@ pub fn json(
         })
     };
     let outlook = choice.map(|choice| Outlook::new(request, &choice.grant));
+    let command = outlook.iter().flat_map(Outlook::command);
     super::json(json!({
         "outcome": outcome(plan),
         "summary": summary(request, plan),
         "devices": outlook.iter().flat_map(Outlook::gpus).map(|gpu| gpu.index).collect::<Vec<_>>(),
         "env": variables.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect::<Map<_, _>>(),
-        "command": outlook.iter().flat_map(Outlook::command).map(|word| word.to_string_lossy().into()).collect::<Vec<Value>>(),
+        "command": command.map(|word| word.to_string_lossy().into()).collect::<Vec<Value>>(),
         "gpus": plan.verdicts.iter().map(gpu).collect::<Vec<_>>(),
         "links": choice.iter().flat_map(|choice| &choice.links).map(link).collect::<Vec<_>>(),
         "why": choice.and_then(|choice| why(plan, choice)),

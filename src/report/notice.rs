@@ -55,7 +55,8 @@ fn remark(remark: &Remark) -> String {
     match remark {
         Remark::PeerLimit { usable, limit } => {
             format!(
-                "{usable} are usable, but a GPU has only 8 peer slots, so a peer group holds at most {limit} (max_peer_group)"
+                "{usable} are usable, but a GPU has only 8 peer slots, so a peer group holds at most \
+                 {limit} (max_peer_group)"
             )
         }
         Remark::Limit { key, limit } => format!("the policy's {key} is {limit}"),
@@ -78,22 +79,42 @@ pub fn warning(warning: &Warning) -> String {
             meant.join(",")
         ),
         Warning::MaskNamesMissing { mask, missing } => {
-            format!("CUDA_VISIBLE_DEVICES={} names {}, which this machine lacks; using the rest", quoted(mask), gpu_list(missing))
+            format!(
+                "CUDA_VISIBLE_DEVICES={} names {}, which this machine lacks; using the rest",
+                quoted(mask),
+                gpu_list(missing)
+            )
         }
-        Warning::Lost { index, code } => format!("GPU {index} does not answer (NVML error {code}), and NCCL fails while any GPU is lost; see gpuwrap doctor"),
-        Warning::UnsafeIndices => "CUDA may number the GPUs differently here (MIG, MPS or a lost GPU); leave out --ids index".into(),
-        Warning::InstanceHasNoIndex => "a MIG instance has no index, so the mask holds UUIDs despite --ids index".into(),
+        Warning::Lost { index, code } => format!(
+            "GPU {index} does not answer (NVML error {code}), and NCCL fails while any GPU is lost; \
+             see gpuwrap doctor"
+        ),
+        Warning::UnsafeIndices => "CUDA may number the GPUs differently here (MIG, MPS or a lost GPU); \
+            leave out --ids index"
+            .into(),
+        Warning::InstanceHasNoIndex => "a MIG instance has no index, so the mask holds UUIDs \
+            despite --ids index"
+            .into(),
         Warning::Broken(pair) => {
-            format!("{}. No better set is free, so NCCL_P2P_DISABLE=1 is set; --peers p2p would not accept this", refusal::broken_pair(pair))
+            format!(
+                "{}. No better set is free, so NCCL_P2P_DISABLE=1 is set; --peers p2p would not accept this",
+                refusal::broken_pair(pair)
+            )
         }
-        Warning::Skipped { label, failure } => format!("passed over GPU {label}: {}", refusal::context_failure(*failure)),
-        Warning::GrantInUse { label } => format!("GPU {label} was granted to this job, but something else is using it; see gpuwrap status"),
+        Warning::Skipped { label, failure } => {
+            format!("passed over GPU {label}: {}", refusal::context_failure(*failure))
+        }
+        Warning::GrantInUse { label } => {
+            format!("GPU {label} was granted to this job, but something else is using it; see gpuwrap status")
+        }
         Warning::Uneven { ranks, gpus } => refusal::uneven(*ranks, *gpus),
         Warning::DropsMask { program, advice } => format!("{program} {advice}"),
-        Warning::NoNearCpus => "--bind-cpus changed nothing: none of this process's CPUs is known to be near its GPU; turn off the launcher's own binding".into(),
+        Warning::NoNearCpus => "--bind-cpus changed nothing: none of this process's CPUs is known to be \
+            near its GPU; turn off the launcher's own binding"
+            .into(),
         Warning::PrivateDirectory => {
-            "the lease directory is private to this container or service, so launches outside it do not see these leases; \
-             mount the host's /var/tmp/gpuwrap, or run gpuwrap outside"
+            "the lease directory is private to this container or service, so launches outside it do not \
+             see these leases; mount the host's /var/tmp/gpuwrap, or run gpuwrap outside"
                 .into()
         }
     }

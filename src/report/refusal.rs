@@ -35,59 +35,87 @@ pub fn text(refusal: &Refusal, waited: Option<Duration>, viewer: Viewer) -> Stri
 }
 
 pub fn headline(cause: &Cause, present: usize) -> String {
-    let free = |count: usize| match count {
+    let needs = |need: &usize| format!("this launch needs {}", gpus(*need));
+    let free = |count: &usize| match count {
         0 => "none is free".into(),
         1 => "only 1 is free".to_string(),
         _ => format!("only {count} are free"),
     };
+    let fewer = |for_ranks: &bool| match for_ranks {
+        true => "start fewer ranks, lower -n, or raise --ranks-per-gpu",
+        false => "ask for fewer with -n",
+    };
     match cause {
         Cause::NoGpuAllowed { mask } => format!(
-            "no GPU is allowed: the inherited CUDA_VISIBLE_DEVICES is {}; ask the scheduler for GPUs or unset it, or give -n 0",
+            "no GPU is allowed: the inherited CUDA_VISIBLE_DEVICES is {}; ask the scheduler for GPUs or \
+             unset it, or give -n 0",
             quoted(mask)
         ),
-        Cause::Unallocated => "no GPU is allowed: this Slurm job was granted none here; ask with --gres=gpu:N and start through srun \
-                               (where Slurm does not manage the GPUs, set slurm_unallocated = \"allow\" in the policy)"
+        Cause::Unallocated => "no GPU is allowed: this Slurm job was granted none here; ask with \
+            --gres=gpu:N and start through srun (where Slurm does not manage the GPUs, set \
+            slurm_unallocated = \"allow\" in the policy)"
             .into(),
-        Cause::UnknownAllocation => {
-            "Slurm granted GPUs but does not say which, since CUDA_VISIBLE_DEVICES is unset; ask with --gres=gpu:N, without --gpu-bind=none".into()
+        Cause::UnknownAllocation => "Slurm granted GPUs but does not say which, since \
+            CUDA_VISIBLE_DEVICES is unset; ask with --gres=gpu:N, without --gpu-bind=none"
+            .into(),
+        Cause::BadList { source, value, problem } => {
+            format!("{} is {}: {problem}. This machine has:", name(*source), quoted(value))
         }
-        Cause::BadList { source, value, problem } => format!("{} is {}: {problem}. This machine has:", name(*source), quoted(value)),
-        Cause::TooFew { .. } if present == 0 => "the driver shows no GPU; see whether nvidia-smi does, and that the job or container was given one".into(),
-        Cause::TooFew { need, have: 0 } => format!("this launch needs {}, and none here could ever serve it", gpus(*need)),
-        Cause::TooFew { need, have } => format!("this launch needs {}, and only {have} here could ever serve it; ask for fewer with -n", gpus(*need)),
-        Cause::OverLimit { key, limit, need } => format!("this launch needs {}, and the policy's {key} is {limit}; ask for fewer with -n", gpus(*need)),
+        Cause::TooFew { .. } if present == 0 => "the driver shows no GPU; see whether nvidia-smi does, \
+            and that the job or container was given one"
+            .into(),
+        Cause::TooFew { need, have: 0, .. } => format!("{}, and none here could ever serve it", needs(need)),
+        Cause::TooFew { need, have, for_ranks } => {
+            format!("{}, and only {have} here could ever serve it; {}", needs(need), fewer(for_ranks))
+        }
+        Cause::OverLimit { key, limit, need, for_ranks } => {
+            format!("{}, and the policy's {key} is {limit}; {}", needs(need), fewer(for_ranks))
+        }
         Cause::PeerLimit { need, limit, job_view } => format!(
-            "one process would see {}, and no such set here stays within a peer group of {limit} (max_peer_group): a GPU has only 8 peer slots. {}",
+            "one process would see {}, and no such set here stays within a peer group of {limit} \
+             (max_peer_group): a GPU has only 8 peer slots. Give {}, or --peers off if the program never \
+             enables peer access",
             gpus(*need),
-            if *job_view { "Give --view own, or --peers off".into() } else { format!("Give -n {limit}, or --peers off if the program never enables peer access") }
+            if *job_view { "--view own".into() } else { format!("-n {limit}") }
         ),
         Cause::NoPeerSet { need, peers, broken } => format!(
             "no {} here {} (--peers {peers}); ask for fewer, or give --peers prefer{}",
             gpus(*need),
-            if *peers == Peers::Nvlink { "are all joined by working NVLink" } else { "all have working peer access" },
+            match peers {
+                Peers::Nvlink => "are all joined by working NVLink",
+                _ => "all have working peer access",
+            },
             join(broken.iter().take(MOST_PAIRS_SHOWN).map(|pair| format!("\n  {}", broken_pair(pair))), "")
         ),
-        Cause::DuplicateGpu { ranks, gpus: count } => format!(
-            "torchrun started {ranks} processes here for {}, and NCCL would fail with \"Duplicate GPU detected\"; give torchrun \
-             --nproc-per-node {count}, or share with --ranks-per-gpu {} if the program does not use NCCL",
+        Cause::DuplicateGpu { ranks, gpus: count, seats } => format!(
+            "torchrun started {ranks} processes here for {}, and NCCL would fail with \"Duplicate GPU \
+             detected\"; give torchrun --nproc-per-node {seats}, or share with --ranks-per-gpu {} if the \
+             program does not use NCCL",
             gpus(*count),
-            ranks.div_ceil(*count)
+            ranks.div_ceil(*seats)
         ),
         Cause::Uneven { ranks, gpus: count } => format!("{} (--uneven refuse)", uneven(*ranks, *count)),
-        Cause::Busy { need, free: count } => format!("this launch needs {}, and {}", gpus(*need), free(*count)),
-        Cause::NoFreePeerSet { need } => format!("no {} that are free now make a peer group as --peers requires", gpus(*need)),
-        Cause::AtUserLimit { held, limit } => format!("you hold {}, and this launch would pass the policy's max_gpus_per_user of {limit}", gpus(*held)),
+        Cause::Busy { need, free: count } => format!("{}, and {}", needs(need), free(count)),
+        Cause::NoFreePeerSet { need } => {
+            format!("no {} that are free now make a peer group as --peers requires", gpus(*need))
+        }
+        Cause::AtUserLimit { held, limit } => format!(
+            "you hold {}, and this launch would pass the policy's max_gpus_per_user of {limit}",
+            gpus(*held)
+        ),
         Cause::GrantTaken { need, free: count } => format!(
-            "this launch needs {} of those the scheduler granted, and {}: other processes fill the rest. Tell the administrator, or submit again",
-            gpus(*need),
-            free(*count)
+            "{} of those the scheduler granted, and {}: other processes fill the rest. Tell the \
+             administrator, or submit again",
+            needs(need),
+            free(count)
         ),
     }
 }
 
 pub fn uneven(ranks: usize, count: usize) -> String {
     format!(
-        "{ranks} ranks do not divide evenly over {}; start a multiple of that, or choose the ratio with --ranks-per-gpu",
+        "{ranks} ranks do not divide evenly over {}; start a multiple of that, or choose the ratio \
+         with --ranks-per-gpu",
         gpus(count)
     )
 }

@@ -216,6 +216,8 @@ fn torchrun_with_more_processes_than_gpus_is_refused() {
     let rig = Rig::for_ranks(cards(2));
     let torchrun = |options| rig.shell(&launcher(TORCHRUN, 4, &format!("gpuwrap {options} show")));
     all_refused(torchrun("").says("--nproc-per-node 2"), 4, 125, "Duplicate GPU detected");
+    all_refused(torchrun("-n 2").says("--nproc-per-node 1"), 4, 125, "--ranks-per-gpu 4");
+    all_refused(&torchrun("--ranks-per-gpu 1"), 4, 125, "start fewer ranks");
     assert_eq!(torchrun("--ranks-per-gpu 2 --view own").masks(), "0 0 1 1");
 }
 

@@ -63,18 +63,39 @@ pub(super) fn states(evidence: &Evidence, machine: &Machine) -> Vec<Check> {
     };
     let found = [
         those(machine, |gpu| matches!(gpu.fault, Some(Fault::Lost(_)))).map(|which| {
-            Check::fail("gpus", format!("{which}: lost; gpuwrap avoids it, but NCCL fails while any GPU is lost"), "look for Xid in dmesg, and reboot")
+            Check::fail(
+                "gpus",
+                format!("{which}: lost; gpuwrap avoids it, but NCCL fails while any GPU is lost"),
+                "look for Xid in dmesg, and reboot",
+            )
         }),
-        those(machine, |gpu| gpu.fault == Some(Fault::NeedsReset))
-            .map(|which| Check::fail("gpus", format!("{which}: memory errors wait for a reset"), "as root, with the GPU idle: nvidia-smi -r -i INDEX")),
-        those(machine, |gpu| gpu.mode == ComputeMode::Prohibited)
-            .map(|which| Check::warn("gpus", format!("{which}: compute mode is prohibited"), "as root: nvidia-smi -c DEFAULT -i INDEX")),
+        those(machine, |gpu| gpu.fault == Some(Fault::NeedsReset)).map(|which| {
+            Check::fail(
+                "gpus",
+                format!("{which}: memory errors wait for a reset"),
+                "as root, with the GPU idle: nvidia-smi -r -i INDEX",
+            )
+        }),
+        those(machine, |gpu| gpu.mode == ComputeMode::Prohibited).map(|which| {
+            Check::warn(
+                "gpus",
+                format!("{which}: compute mode is prohibited"),
+                "as root: nvidia-smi -c DEFAULT -i INDEX",
+            )
+        }),
         those(machine, |gpu| gpu.mode == ComputeMode::Exclusive).map(|which| {
             let fix = "run jobs through gpuwrap; to share the GPU, as root: nvidia-smi -c DEFAULT -i INDEX";
-            Check::warn("gpus", format!("{which}: exclusive-process mode, so a second process gets error 46"), fix)
+            Check::warn(
+                "gpus",
+                format!("{which}: exclusive-process mode, so a second process gets error 46"),
+                fix,
+            )
         }),
         those(machine, is_full).map(|which| {
-            let detail = format!("{which}: full; a program that so much as touches it gets \"out of memory\", whichever GPU it meant to use");
+            let detail = format!(
+                "{which}: full; a program that so much as touches it gets \"out of memory\", whichever \
+                 GPU it meant to use"
+            );
             Check::warn("gpus", detail, "run it as gpuwrap -- COMMAND, which hides full GPUs")
         }),
     ];
@@ -171,7 +192,8 @@ pub(super) fn peers(evidence: &Evidence, machine: &Machine) -> [Check; 2] {
         None if most >= limit => Check::warn(
             "peers",
             format!(
-                "a GPU has {most} peers and 8 peer slots, so a program that peers all it sees can fail with error 711"
+                "a GPU has {most} peers and 8 peer slots, so a program that peers all it sees can \
+                 fail with error 711"
             ),
             format!("run it as gpuwrap -n all -- COMMAND, which shows it at most {limit}"),
         ),
