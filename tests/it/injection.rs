@@ -101,7 +101,8 @@ fn calls(scene: Scene) -> Vec<(String, usize)> {
     let rig = Rig::new(cards(3));
     trial(&rig, scene, "-o trace -s 0");
     let (mut counts, mut calls) = (HashMap::new(), Vec::<(String, usize)>::new());
-    for line in std::fs::read_to_string(rig.path("trace")).unwrap().lines() {
+    // strace does not count the exec that starts the launch.
+    for line in std::fs::read_to_string(rig.path("trace")).unwrap().lines().skip(1) {
         let Some((name, _)) = line.split_once('(').filter(|(name, _)| !name.contains(' ')) else { continue };
         let count = *counts.entry(name).and_modify(|count| *count += 1).or_insert(1);
         if !calls.is_empty() || line.contains("/state\"") {

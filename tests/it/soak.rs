@@ -94,7 +94,7 @@ fn three_users_with_random_kills_never_overlap_and_lose_no_launch() {
     if !is_root("the soak") {
         return;
     }
-    let launches = std::env::var("SOAK_LAUNCHES").map_or(300, |text| text.parse().unwrap());
+    let launches = std::env::var("SOAK_LAUNCHES").map_or(600, |text| text.parse().unwrap());
     let (soak, begun) = (&Soak::new(), &AtomicUsize::new(0));
     std::thread::scope(|scope| {
         for worker in 0..WORKERS {
