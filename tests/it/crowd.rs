@@ -18,20 +18,30 @@ fn assert_tidy(rig: &Rig) {
     assert!(left.len() <= 3 && rig.files("ended.").len() <= 4, "{:?}", rig.files(""));
 }
 
-#[test]
-fn every_job_of_a_sweep_runs_once_and_alone() {
+fn sweep(count: u32, at_once: u32) {
     let rig = Rig::new(cards(4));
     let job = "sh -c 'set -- state/*; echo $0 $#; exec sleep 0.01'";
-    let outcome = rig.shell(&format!("seq 1000 | xargs -P 200 -n 1 gpuwrap {JOB} {job}"));
+    let outcome = rig.shell(&format!("seq {count} | xargs -P {at_once} -n 1 gpuwrap {JOB} {job}"));
     let pair = |line: &str| {
         line.split_once(' ').map(|(job, files)| (job.parse::<u32>().unwrap(), files.parse::<u32>().unwrap()))
     };
     let (mut jobs, files): (Vec<u32>, Vec<u32>) = outcome.ok().lines().filter_map(pair).unzip();
     jobs.sort_unstable();
-    assert!(jobs.into_iter().eq(1..=1000));
+    assert!(jobs.into_iter().eq(1..=count));
     // A waiter has two files, and a third while it changes one.
-    assert!(files.iter().all(|&count| count < 620), "{files:?}");
+    assert!(files.iter().all(|&files| files < 3 * at_once + 20), "{files:?}");
     assert_tidy(&rig);
+}
+
+#[test]
+fn every_job_of_a_sweep_runs_once_and_alone() {
+    sweep(150, 30);
+}
+
+#[test]
+#[ignore = "needs minutes of CPU time"]
+fn every_job_of_a_sweep_of_a_thousand_runs_once_and_alone() {
+    sweep(1000, 200);
 }
 
 /// Each worker makes five launches in turn, and kills half of them.
