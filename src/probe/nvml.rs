@@ -164,6 +164,7 @@ impl Device<'_> {
     }
 
     /// From Ampere on a GPU remaps bad rows; earlier ones retire pages. Either takes a reset.
+    /// A past failure to remap stays on record after any reset, so it does not count.
     pub fn awaits_reset(self) -> Call<bool> {
         let (mut corrected, mut uncorrected, mut pending, mut failed) = (0, 0, 0, 0);
         let (a, b) = (&raw mut corrected, &raw mut uncorrected);
@@ -171,7 +172,7 @@ impl Device<'_> {
             self.library,
             nvmlDeviceGetRemappedRows(self.handle, a, b, &raw mut pending, &raw mut failed)
         ) {
-            Ok(()) => Ok(pending != 0 || failed != 0),
+            Ok(()) => Ok(pending != 0),
             Err(_) => Ok(number!(self.library, nvmlDeviceGetRetiredPagesPendingStatus(self.handle))? != 0),
         }
     }

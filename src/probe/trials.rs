@@ -20,7 +20,7 @@ const CHECKED_BYTES: usize = 1 << 20;
 const TIMED_BYTES: usize = 64 << 20;
 
 /// What cuInit gives for a fault of the installation, and not of one GPU.
-const BAD_INSTALLATION: [u32; 7] = [cuda::STUB_LIBRARY, 35, 36, 500, 802, 803, 804];
+const BAD_INSTALLATION: [u32; 6] = [cuda::STUB_LIBRARY, 36, 500, 802, 803, 804];
 
 /// How hard a pair is tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

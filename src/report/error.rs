@@ -106,12 +106,10 @@ pub fn driver(error: &DriverError) -> (String, &'static str) {
             );
         }
         DriverError::Failed(Library::Nvml, _, 9) => ("the NVIDIA driver is not loaded", INSTALL),
-        DriverError::Failed(Library::Nvml, _, 18) | DriverError::Failed(Library::Cuda, _, 803 | 804 | 35) => {
-            (
-                "the NVIDIA driver's library and kernel module are of different versions",
-                "reboot after a driver upgrade, and keep other copies of the library off LD_LIBRARY_PATH",
-            )
-        }
+        DriverError::Failed(Library::Nvml, _, 18) | DriverError::Failed(Library::Cuda, _, 803 | 804) => (
+            "the NVIDIA driver's library and kernel module are of different versions",
+            "reboot after a driver upgrade, and keep other copies of the library off LD_LIBRARY_PATH",
+        ),
         DriverError::Failed(Library::Nvml, _, 4 | 17) => (
             "this process may not use the NVIDIA driver",
             "check the permissions of /dev/nvidia*, and that the job or container was given GPUs",

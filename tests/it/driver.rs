@@ -91,6 +91,11 @@ fn prohibited_resetting_and_taken_exclusive_gpus_are_passed_over() {
 }
 
 #[test]
+fn a_remapping_that_once_failed_is_no_pending_reset() {
+    assert_eq!(rig(1, |machine| machine.gpus[0].remap_once_failed = true).mask("").ok(), "0");
+}
+
+#[test]
 fn a_context_is_made_only_in_doubt_unless_the_flag_says_otherwise() {
     let rig = rig(1, |_| {});
     for (options, expected) in

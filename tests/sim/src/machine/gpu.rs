@@ -30,6 +30,8 @@ pub struct Gpu {
     /// Ampere and later report a pending reset through remapped rows, older cards through
     /// retired pages. None supports both.
     pub remaps_rows: bool,
+    /// NVML reports this for the rest of the card's life.
+    pub remap_once_failed: bool,
     pub display: bool,
     pub persistence: bool,
     /// Percent.
@@ -60,6 +62,7 @@ impl Default for Gpu {
             access: Access::Allowed,
             reset_pending: false,
             remaps_rows: true,
+            remap_once_failed: false,
             display: false,
             persistence: true,
             utilization: 0,

@@ -33,7 +33,7 @@ extern "C" fn nvmlDeviceGetRemappedRows(
         put(correctable, 0)?;
         put(uncorrectable, device.gpu.reset_pending.into())?;
         put(pending, device.gpu.reset_pending.into())?;
-        put(failed, 0)
+        put(failed, device.gpu.remap_once_failed.into())
     })
 }
 
