@@ -181,14 +181,17 @@ impl Directory {
         }
     }
 
-    pub(super) fn list(&self) -> Result<Vec<Name>> {
+    /// Bells are half of a long queue's names, and only a sweep needs them.
+    pub(super) fn list(&self, with_bells: bool) -> Result<Vec<Name>> {
         let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
         let mut listing =
             Dir::openat(&self.fd, ".", flags, Mode::empty()).map_err(|errno| self.error("list", errno))?;
         let mut names = Vec::new();
         for entry in listing.iter() {
             let entry = entry.map_err(|errno| self.error("list", errno))?;
-            names.extend(entry.file_name().to_str().ok().and_then(Name::parse));
+            if with_bells || !entry.file_name().to_bytes().starts_with(b"bell.") {
+                names.extend(entry.file_name().to_str().ok().and_then(Name::parse));
+            }
         }
         Ok(names)
     }

@@ -89,7 +89,7 @@ impl Ledger {
             *self = Self::open(self.directory.location.clone())?;
         }
         let directory = self.directory.clone();
-        let names = directory.list()?;
+        let names = directory.list(!self.swept)?;
         let mut view = View::default();
         let mut origins = Vec::new();
         for &name in &names {

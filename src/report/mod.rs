@@ -34,7 +34,7 @@ impl Viewer {
         show_duration(age(since, self.now))
     }
 
-    /// "alice (python)".
+    /// The user, and the program in brackets.
     pub fn holder(self, lease: &Lease) -> String {
         format!("{} ({})", self.user(lease.uid), layout::fit(&printable(&lease.program), 40))
     }

@@ -1,7 +1,7 @@
 //! What a waiter says of its wait.
 
 use super::Viewer;
-use super::layout::{gpus, label_list};
+use super::layout::{gpus, grouped, label_list};
 use crate::model::refusal::{Cause, Obstacle};
 
 /// Why a launch waits, coarsely enough that a log gets a line only when it changes.
@@ -23,7 +23,7 @@ pub fn reason(cause: &Cause, obstacles: &[(String, Obstacle)]) -> Reason {
     }
 }
 
-/// "for 2 GPUs, place 3; in the way: alice (python) on 0,1".
+/// "for 2 GPUs, place 3; in the way: USER (python) on 0,1".
 pub fn text(
     reason: Reason,
     count: usize,
@@ -31,20 +31,14 @@ pub fn text(
     obstacles: &[(String, Obstacle)],
     viewer: Viewer,
 ) -> String {
-    let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
-    for (label, obstacle) in obstacles {
-        let who = match obstacle {
-            Obstacle::Leased(lease) => viewer.holder(lease),
-            Obstacle::Kept => "earlier waiters".into(),
-            Obstacle::Settling => "a job that is ending".into(),
-            Obstacle::NoRoom { budgets: true, .. } => "sharing jobs".into(),
-            _ => "outside processes".into(),
-        };
-        match groups.iter_mut().find(|(same, _)| *same == who) {
-            Some((_, labels)) => labels.push(label),
-            None => groups.push((who, vec![label])),
-        }
-    }
+    let who = |obstacle: &Obstacle| match obstacle {
+        Obstacle::Leased(lease) => viewer.holder(lease),
+        Obstacle::Kept => "earlier waiters".into(),
+        Obstacle::Settling => "a job that is ending".into(),
+        Obstacle::NoRoom { budgets: true, .. } => "sharing jobs".into(),
+        _ => "outside processes".into(),
+    };
+    let groups = grouped(obstacles.iter().map(|(label, obstacle)| (who(obstacle), label.as_str())));
     let mut parts: Vec<String> =
         groups.iter().map(|(who, labels)| format!("{who} on {}", label_list(labels))).collect();
     if reason == Reason::UserLimit {

@@ -4,7 +4,7 @@ use std::fs;
 
 use gpusim::{Fault, Machine};
 
-use crate::rig::shared::{ALICE, eventually, may_unshare};
+use crate::rig::shared::{USER_A, eventually, may_unshare};
 use crate::rig::{GPUWRAP, HOLD, Job, Outcome, Rig, cards, is_root};
 
 const MASK: &str = "printenv CUDA_VISIBLE_DEVICES";
@@ -144,7 +144,7 @@ fn another_users_cache_is_ignored() {
         return;
     }
     let (rig, cache) = with_a_wrong_cache();
-    std::os::unix::fs::chown(cache, Some(ALICE), None).unwrap();
+    std::os::unix::fs::chown(cache, Some(USER_A), None).unwrap();
     assert_eq!(rig.mask("-n 2").ok(), "2,3");
 }
 

@@ -11,10 +11,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 
-use crate::rig::shared::{ALICE, BOB, CAROL};
+use crate::rig::shared::{USER_A, USER_B, USER_C};
 use crate::rig::{HOLD, Job, Rig, cards, is_root};
 
-const USERS: [u32; 3] = [ALICE, BOB, CAROL];
+const USERS: [u32; 3] = [USER_A, USER_B, USER_C];
 const WORKERS: usize = 6;
 const USER_LIMIT: usize = 3;
 /// Options, the counts that they allow, and the halves of a GPU that they take.

@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::rig::shared::{ALICE, BOB, CAROL, await_state, each, eventually, may_unshare};
+use crate::rig::shared::{USER_A, USER_B, USER_C, await_state, each, eventually, may_unshare};
 use crate::rig::{HOLD, Job, Outcome, Rig, cards, is_root};
 
 const HIDEPID: &str = "mount -t proc -o hidepid=2 proc /proc";
@@ -25,12 +25,12 @@ fn three_users_at_once_get_different_gpus_whoever_made_the_directory() {
         return;
     }
     let rig = Rig::new(cards(3)).for_all_users();
-    for first in [None, Some(ALICE), Some(BOB), Some(CAROL), Some(0), None] {
+    for first in [None, Some(USER_A), Some(USER_B), Some(USER_C), Some(0), None] {
         if let Some(uid) = first {
             rig.start_as(uid, "").finish().ok();
         }
         let gated = "echo ready; read line; exec gpuwrap --no-wait sh -c \"$HOLD\"";
-        let mut jobs = [ALICE, BOB, CAROL].map(|uid| Job::spawn(&mut rig.script_of(uid, gated)));
+        let mut jobs = [USER_A, USER_B, USER_C].map(|uid| Job::spawn(&mut rig.script_of(uid, gated)));
         jobs.iter_mut().for_each(|job| assert_eq!(job.line(), "ready"));
         jobs.iter_mut().for_each(|job| job.tell("go"));
         assert_eq!(jobs.iter_mut().map(Job::line).collect::<BTreeSet<_>>().len(), 3, "{first:?}");
@@ -45,11 +45,11 @@ fn a_colleague_behind_200_queued_jobs_goes_next() {
         return;
     }
     let rig = Rig::new(cards(1)).for_all_users();
-    let mut running = rig.start_as(ALICE, "");
+    let mut running = rig.start_as(USER_A, "");
     running.line();
-    let mut sweep: Vec<Job> = (0..200).map(|_| rig.start_as(ALICE, "")).collect();
+    let mut sweep: Vec<Job> = (0..200).map(|_| rig.start_as(USER_A, "")).collect();
     sweep.iter_mut().for_each(|job| drop(job.says("waiting")));
-    let mut colleague = rig.start_as(BOB, "");
+    let mut colleague = rig.start_as(USER_B, "");
     colleague.says("place 1;");
     assert_eq!(rig.json("status")["queue"][0]["pid"], colleague.pid());
     assert!(rig.run("status").ok().contains("and 191 more"));
@@ -65,13 +65,13 @@ fn a_user_at_their_limit_holds_nobody_up() {
         return;
     }
     let rig = Rig::new(cards(4)).with_policy("[limits]\nmax_gpus_per_user = 2").for_all_users();
-    let mut running = rig.start_as(ALICE, "");
+    let mut running = rig.start_as(USER_A, "");
     running.line();
-    let mut waiter = rig.start_as(ALICE, "-n 2");
+    let mut waiter = rig.start_as(USER_A, "-n 2");
     waiter.says("max_gpus_per_user");
-    let mut first = rig.start_as(BOB, "");
+    let mut first = rig.start_as(USER_B, "");
     first.line();
-    rig.start_as(BOB, "--no-wait").finish().ok();
+    rig.start_as(USER_B, "--no-wait").finish().ok();
     running.finish().ok();
     waiter.line();
 }
@@ -83,9 +83,9 @@ fn a_sticky_directory_of_roots_serves_too() {
     }
     let rig = Rig::new(cards(1)).for_all_users();
     make_directory(&rig, "state", 0o1777);
-    let mut running = rig.start_as(ALICE, "");
+    let mut running = rig.start_as(USER_A, "");
     running.line();
-    let [killed, mut next] = [CAROL, BOB].map(|uid| {
+    let [killed, mut next] = [USER_C, USER_B].map(|uid| {
         let mut job = rig.start_as(uid, "");
         job.says("waiting");
         job
@@ -93,8 +93,8 @@ fn a_sticky_directory_of_roots_serves_too() {
     drop((killed, running));
     assert_eq!(next.line(), "0");
     assert_eq!((rig.files("lease").len(), rig.files("wait").len()), (2, 1));
-    rig.start_as(CAROL, "--no-wait").finish().refused(75, "held by");
-    rig.start_as(ALICE, "--no-wait").finish().refused(75, "held by");
+    rig.start_as(USER_C, "--no-wait").finish().refused(75, "held by");
+    rig.start_as(USER_A, "--no-wait").finish().refused(75, "held by");
     assert_eq!((rig.files("lease").len(), rig.files("wait").len()), (1, 0));
 }
 
@@ -106,7 +106,7 @@ fn a_directory_that_is_closed_to_the_user_stops_the_launch() {
     let rig = Rig::new(cards(1)).for_all_users();
     for (mode, words) in [(0o755, "cannot write in the lease directory"), (0o700, "cannot open the lease")] {
         make_directory(&rig, "state", mode);
-        rig.start_as(ALICE, "").finish().refused(125, words);
+        rig.start_as(USER_A, "").finish().refused(125, words);
         fs::remove_dir(rig.path("state")).unwrap();
     }
 }
@@ -117,11 +117,11 @@ fn only_its_owner_or_root_releases_a_lease() {
         return;
     }
     let rig = Rig::new(cards(1)).for_all_users();
-    for entitled in [ALICE, 0] {
-        let mut job = rig.start_as(ALICE, "--no-wait");
+    for entitled in [USER_A, 0] {
+        let mut job = rig.start_as(USER_A, "--no-wait");
         job.line();
         let release = format!("gpuwrap release {}", rig.json("status")["leases"][0]["id"]);
-        let refusal = Outcome::of(&mut rig.script_of(BOB, &release));
+        let refusal = Outcome::of(&mut rig.script_of(USER_B, &release));
         assert_eq!(refusal.says("only its owner or root").status, 125);
         rig.mask("--no-wait").refused(75, "held by");
         Outcome::of(&mut rig.script_of(entitled, &release)).says("released").ok();
@@ -135,9 +135,9 @@ fn under_hidepid_a_lease_lasts_as_long_as_its_process() {
         return;
     }
     let rig = Rig::new(cards(1)).for_all_users();
-    let launch = || Outcome::of(&mut rig.script_after(HIDEPID, BOB, &format!("gpuwrap --no-wait {MASK}")));
+    let launch = || Outcome::of(&mut rig.script_after(HIDEPID, USER_B, &format!("gpuwrap --no-wait {MASK}")));
     // A reservation has no lock to fall back on.
-    let mut shell = Job::spawn(&mut rig.script_of(ALICE, "eval \"$(gpuwrap reserve)\"; eval \"$HOLD\""));
+    let mut shell = Job::spawn(&mut rig.script_of(USER_A, "eval \"$(gpuwrap reserve)\"; eval \"$HOLD\""));
     assert_eq!(shell.line(), "0");
     launch().refused(75, "held by");
     shell.signal(Signal::SIGKILL);
@@ -154,7 +154,7 @@ fn under_hidepid_a_colleagues_job_is_neither_accused_nor_counted_twice() {
     let _direct = rig.victim("--share --mem 30G -d 0", "--alloc 30000");
     let mut forked = Job::spawn(rig.gpuwrap("-d 1 sh -c").arg("victim --hold; true"));
     forked.line();
-    let run = |script| Outcome::of(&mut rig.script_after(HIDEPID, BOB, script));
+    let run = |script| Outcome::of(&mut rig.script_after(HIDEPID, USER_B, script));
     let status: Value = serde_json::from_str(run("gpuwrap status --json").ok()).unwrap();
     assert_eq!(status["problems"], json!([]));
     run("gpuwrap --no-wait --share --mem 40G true").ok();
@@ -202,12 +202,12 @@ fn the_default_directory_needs_no_set_up_and_is_never_a_link() {
         let script = "umask 077; unset GPUWRAP_STATE_DIR; exec gpuwrap sh -c \"$HOLD\"";
         Job::spawn(&mut rig.script_after("mount --bind var-tmp /var/tmp", uid, script))
     };
-    let mut first = launch(ALICE);
+    let mut first = launch(USER_A);
     assert_eq!(first.line(), "0");
-    assert_eq!(launch(BOB).line(), "1");
+    assert_eq!(launch(USER_B).line(), "1");
     fs::rename(rig.path("var-tmp/gpuwrap"), rig.path("elsewhere")).unwrap();
     std::os::unix::fs::symlink(rig.path("elsewhere"), rig.path("var-tmp/gpuwrap")).unwrap();
-    launch(BOB).finish().refused(125, "/var/tmp/gpuwrap");
+    launch(USER_B).finish().refused(125, "/var/tmp/gpuwrap");
 }
 
 #[test]
@@ -223,7 +223,7 @@ fn the_sites_policy_moves_the_directory_and_its_limits_bind() {
         let script = format!("unset GPUWRAP_STATE_DIR; exec gpuwrap {options} sh -c \"$HOLD\"");
         Job::spawn(&mut rig.script_after(
             "mount --bind var-tmp /var/tmp && mount --bind etc /etc",
-            BOB,
+            USER_B,
             &script,
         ))
     };

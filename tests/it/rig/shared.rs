@@ -17,9 +17,9 @@ use super::job::GIVE_UP;
 use super::{GPUWRAP, HOLD, Job, Rig, artifacts, is_root};
 
 /// Users that need no account.
-pub const ALICE: u32 = 61_001;
-pub const BOB: u32 = 61_002;
-pub const CAROL: u32 = 61_003;
+pub const USER_A: u32 = 61_001;
+pub const USER_B: u32 = 61_002;
+pub const USER_C: u32 = 61_003;
 
 /// Says so, if the test cannot run because it may not make mount and PID namespaces.
 pub fn may_unshare(test: &str) -> bool {
