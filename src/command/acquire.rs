@@ -1,6 +1,6 @@
 //! Plan, claim, verify: the one loop that gets a launch its GPUs.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::site::{Look, Purpose, Site};
 use super::wait::Waiting;
@@ -141,9 +141,8 @@ pub fn acquire(
         drop(mutex);
         let Some((claim, view)) = claimed else {
             // Both sides of a collision may withdraw, and must not come back together.
-            std::thread::sleep(Duration::from_micros(
-                stable_hash(sys::now().to_le_bytes()) % MAX_JITTER_MICROS,
-            ));
+            let jitter = Duration::from_micros(stable_hash(sys::now().to_le_bytes()) % MAX_JITTER_MICROS);
+            site.vigil.wait(&[], Instant::now() + jitter)?;
             continue;
         };
         waiting.leave(site);

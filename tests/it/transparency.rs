@@ -42,7 +42,7 @@ fn signal_dispositions_and_the_mask_are_kept() {
 #[test]
 fn a_launch_that_waited_passes_on_the_same_state() {
     let rig = rig();
-    let report = format!("{SIGNAL_STATE}; ls /proc/$$/fd | wc -l");
+    let report = format!("{SIGNAL_STATE}; ls /proc/self/fd");
     let at_once = Outcome::of(rig.gpuwrap("sh -c").arg(&report));
     let holder = rig.hold("", "0");
     let mut waiter = Job::spawn(rig.gpuwrap("sh -c").arg(&report));
