@@ -49,7 +49,7 @@ fn main() -> ExitCode {
 
 fn options() -> Outcome<Options> {
     let mut options = Options::default();
-    let mut args = env::args().skip(1);
+    let mut args = env::args_os().map(|word| word.to_string_lossy().into_owned()).skip(1);
     while let Some(arg) = args.next() {
         match arg.as_str() {
             "--alloc" => options.alloc = args.next().and_then(|mib| mib.parse().ok()).ok_or(USAGE)?,
