@@ -94,6 +94,13 @@ pub fn obtain(request: &mut Request, site: &mut Site, tenure: &Tenure, key: &str
             continue;
         };
         let grant = match ruling.outcome {
+            GroupOutcome::Granted { terms: theirs, .. } if theirs != terms(request) => {
+                return Err(Error::Misuse(
+                    "this job's ranks claim together, and their --devices, --exclude, --model, --mem or --share \
+                     differ; give all the same, or add --no-ranks so that each claims alone"
+                        .into(),
+                ));
+            }
             GroupOutcome::Granted { grant, .. } => grant,
             GroupOutcome::Refused { status, leader, message } => {
                 repeat_refusal(request, leader, &message);
@@ -128,8 +135,12 @@ fn lead(request: &mut Request, site: &mut Site, tenure: &Tenure, seat: &Seat) ->
         Ok(None) => Ok(None),
         Ok(Some(mut held)) => {
             let record = held.claim.as_ref().map(Claim::record_name);
-            let stands =
-                rule(request, site, seat, GroupOutcome::Granted { record, grant: held.grant.clone() })?;
+            let stands = rule(
+                request,
+                site,
+                seat,
+                GroupOutcome::Granted { record, grant: held.grant.clone(), terms: terms(request) },
+            )?;
             if let Some(claim) = held.claim.take().filter(|_| stands) {
                 claim.leave_standing();
             }
@@ -209,6 +220,13 @@ fn follow(request: &Request, site: &mut Site, mut bell: Bell) -> Result<()> {
         site.vigil.wait(&[bell.fifo.as_fd()], Instant::now() + ANSWER_TIME + RING_INTERVAL_PER_RANK)?;
     }
     Ok(())
+}
+
+/// The options that say which GPUs will do.
+fn terms(request: &Request) -> u64 {
+    let options = &request.options;
+    let lists = [&options.devices, &options.exclude].map(|list| list.as_ref().map(|list| &list.text));
+    stable_hash(format!("{lists:?} {:?} {:?} {}", options.model, options.mem, options.share))
 }
 
 fn check_agreement(request: &Request, grant: &Grant) -> Result<()> {

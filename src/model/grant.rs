@@ -102,6 +102,8 @@ pub enum GroupOutcome {
     Granted {
         record: Option<String>,
         grant: Grant,
+        /// A hash of the options that it was chosen by.
+        terms: u64,
     },
     Refused {
         status: u8,

@@ -240,3 +240,14 @@ fn bind_cpus_divides_the_cpus_near_the_gpus() {
     let far = rig.shell(&format!("R=0; taskset -c {first} gpuwrap -d 0 --bind-cpus {report}"));
     assert_eq!(far.says("--bind-cpus changed nothing").masks(), first.to_string());
 }
+
+#[test]
+fn a_ranks_own_choice_of_gpus_is_never_ignored() {
+    let rig = Rig::for_ranks(cards(8));
+    let mut first = Job::spawn(&mut rank(&rig, 0, "-d 2"));
+    assert_eq!(first.line(), "2");
+    for options in ["-d 6", "-d 2 --mem 900G"] {
+        Outcome::of(&mut rank(&rig, 1, options)).refused(125, "--no-ranks");
+    }
+    assert_eq!(Outcome::of(&mut rank(&rig, 1, "-d 6 --no-ranks")).ok(), "6");
+}
