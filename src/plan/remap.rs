@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::ops::Range;
 
 use crate::model::machine::MAX_DEVICES;
-use crate::model::text::{join, quoted};
+use crate::model::text::{join, printable, quoted};
 
 /// The words that may stand before a number, as in `cuda:5`.
 const DEVICE_WORDS: [&str; 3] = ["cuda", "gpu", "device"];
@@ -55,10 +55,23 @@ fn uses(command: &[OsString], flags: &[String], base: usize) -> Result<Vec<Use>,
             let pieces = pieces(&value, base).ok_or_else(|| {
                 format!(
                     "the command's {} {} names no GPU; give it numbers from {base}, or leave out --remap",
-                    crate::model::text::printable(flag),
+                    printable(flag),
                     quoted(&value)
                 )
             })?;
+            let is_number = |at: usize| {
+                command
+                    .get(at)
+                    .and_then(|word| word.to_str())
+                    .is_some_and(|word| word.parse::<usize>().is_ok())
+            };
+            if holder > at && is_number(holder) && is_number(holder + 1) {
+                return Err(format!(
+                    "a second number follows the command's {0} {value}; join GPUs with commas, or write \
+                     {0}={value} if it is not one",
+                    printable(flag)
+                ));
+            }
             numbers += pieces.iter().map(|piece| piece.gpus().count()).sum::<usize>();
             if numbers > MAX_NUMBERS {
                 return Err(format!("the command names more than {MAX_NUMBERS} GPUs; check --remap"));
