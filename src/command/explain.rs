@@ -23,7 +23,7 @@ pub fn run(flags: &[Setting], command: Vec<OsString>, env: Env, json: bool) -> R
             let _ = output::print(&explain::json_failure(&output::message(error).unwrap_or_default()));
         }
     })?;
-    plan.warnings.extend(advice::mask_warnings(&request.command));
+    plan.warnings.extend(advice::warnings(&request.command));
     let variables = plan
         .outcome
         .as_ref()

@@ -85,7 +85,7 @@ impl Hardware {
         machine: &Machine,
         vigil: &mut Vigil,
     ) -> Result<Option<Vec<String>>> {
-        let needed = self.described.is_none() && bounds::needs_cuda_order(&request.env);
+        let needed = self.described.is_none() && bounds::needs_cuda_order(request);
         needed.then(|| Ok(self.listing(request, vigil)?.uuids(machine))).transpose()
     }
 
@@ -103,8 +103,8 @@ impl Hardware {
         let topology = match cache.and_then(|cache| cache.cached_topology(machine)) {
             Some(topology) => topology,
             None => {
-                let topology = self.inventory(request)?.topology(machine, vigil)?;
-                cache.inspect(|cache| cache.cache_topology(machine, &topology));
+                let (topology, is_complete) = self.inventory(request)?.topology(machine, vigil)?;
+                cache.filter(|_| is_complete).inspect(|cache| cache.cache_topology(machine, &topology));
                 topology
             }
         };
@@ -118,7 +118,7 @@ impl Hardware {
         let mut topology = machine.topology.clone().unwrap_or_default();
         trials.iter().for_each(|&(a, b, trial)| topology.record(a, b, trial));
         if self.described.is_none() {
-            cache.cache_topology(machine, &topology);
+            cache.cache_trials(machine, trials);
         }
         self.topology = Some((uuids(machine), topology));
     }
@@ -143,7 +143,7 @@ impl Hardware {
         match host::near_cpus(&gpu.pci) {
             _ if self.described.is_some() => Ok(gpu.near_cpus.clone()),
             Some(cpus) => Ok(cpus),
-            None => self.inventory(request)?.near_cpus(gpu.index, vigil),
+            None => self.inventory(request)?.near_cpus(gpu, vigil),
         }
     }
 

@@ -56,7 +56,7 @@ pub fn announce(request: &Request, held: &Held, variables: &Variables) {
     let Some((plan, Ok(choice))) = held.plan.as_ref().map(|plan| (plan, &plan.outcome)) else { return };
     let plans_alone = request.bound || request.count().max == 0;
     let speaks = !plans_alone || request.task.as_ref().is_none_or(|task| task.rank == 0);
-    let pitfalls = advice::mask_warnings(&request.command);
+    let pitfalls = advice::warnings(&request.command);
     plan.warnings
         .iter()
         .chain(pitfalls.iter().filter(|_| speaks))

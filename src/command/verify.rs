@@ -45,9 +45,11 @@ pub fn context_fits(request: &Request, site: &mut Site, machine: &Machine, posit
         bench.end(site.vigil)?;
         room
     };
-    match room.and_then(|free| {
-        if free < request.options.mem_on(gpu.total()) { Err(ContextFailure::Cramped(free)) } else { Ok(free) }
-    }) {
+    // Where no plan could see the room, the reserve is held here, less the half that a bare context takes.
+    let is_unknown = gpu.memory.is_none() || gpu.memory_assumed;
+    let margin = if is_unknown { request.settings.context_reserve(gpu.total()) / 2 } else { 0 };
+    let least = request.options.mem_on(gpu.total()) + margin;
+    match room.and_then(|free| if free < least { Err(ContextFailure::Cramped(free)) } else { Ok(free) }) {
         Ok(free) => {
             output::detail(request, || {
                 format!("a real context on GPU {} works, and leaves {}", gpu.label(), show_size(free))

@@ -49,7 +49,7 @@ pub fn to_claim(
 ) -> Result<Request> {
     let mut request = with_policy(load_policy(flags, &env)?, flags, command, env)?;
     let options = &request.options;
-    if options.share && options.mem.is_none() {
+    if options.share && options.mem.is_none_or(|size| size.of(u64::MAX) == 0) {
         return Err(Error::Misuse(
             "sharing a GPU needs a budget: add --mem SIZE, as in --share --mem 10G".into(),
         ));

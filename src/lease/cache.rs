@@ -50,19 +50,22 @@ impl Directory {
         serde_json::from_str(&text).ok()
     }
 
-    /// Keeps the trials that other launches have cached meanwhile.
-    pub fn cache_topology(&self, machine: &Machine, topology: &Topology) {
-        let earlier = self.cached_topology(machine).unwrap_or_default();
-        let merged = Topology::from_fn(machine.gpus.len(), |a, b| {
-            let mut link = topology.link(a, b);
-            if matches!(link.trial, Trial::Untested | Trial::NoSlot) {
-                link.trial = earlier.link(a, b).trial;
+    /// Adds to the topology as it is cached now, since other launches may have tried other pairs.
+    pub fn cache_trials(&self, machine: &Machine, trials: &[(usize, usize, Trial)]) {
+        let Some(mut topology) = self.cached_topology(machine) else { return };
+        for &(a, b, trial) in trials.iter().filter(|(_, _, trial)| trial.is_lasting()) {
+            // Merely enabling a pair says less than any earlier result.
+            if trial != Trial::Enabled || topology.link(a, b).trial == Trial::Untested {
+                topology.record(a, b, trial);
             }
-            link
-        });
+        }
+        self.cache_topology(machine, &topology);
+    }
+
+    pub fn cache_topology(&self, machine: &Machine, topology: &Topology) {
         let (key, mut entries) = (self.cache_key(machine), self.cache_entries());
         entries.retain(|(own, _)| *own != key);
-        entries.insert(0, (key, serde_json::to_string(&merged).unwrap_or_default()));
+        entries.insert(0, (key, serde_json::to_string(topology).unwrap_or_default()));
         entries.truncate(MAX_ENTRIES);
         let bytes = serde_json::to_vec(&Cache { checksum: checksum(&entries), entries }).unwrap_or_default();
         let _ = self.draft_file(&bytes).and_then(|draft| draft.publish(self.cache_name()));

@@ -8,6 +8,9 @@ use super::units::MIB;
 /// 32 GPUs, the driver's limit, with seven MIG instances each.
 pub const MAX_DEVICES: usize = 256;
 
+/// In place of an error code, for a GPU on which the driver hangs or crashes.
+pub const NO_ANSWER: u32 = 0;
+
 /// Less than any context takes, and more than an idle card shows.
 const TRACE_OF_A_CONTEXT: u64 = 100 * MIB;
 
@@ -61,7 +64,7 @@ pub struct MigInstance {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
-    /// With NVML's error code.
+    /// With NVML's error code, or `NO_ANSWER`.
     Lost(u32),
     Forbidden,
     NeedsReset,
@@ -125,6 +128,12 @@ impl Gpu {
 
     pub fn answers(&self) -> bool {
         !matches!(self.fault, Some(Fault::Lost(_) | Fault::Forbidden))
+    }
+
+    /// Compute instances of one MIG GPU instance have one memory between them.
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        let instance = |gpu: &Self| Some((gpu.index, gpu.mig.as_ref()?.gpu_instance?));
+        self.uuid == other.uuid || (instance(self).is_some() && instance(self) == instance(other))
     }
 
     pub fn compute_processes(&self) -> impl Iterator<Item = &GpuProcess> {

@@ -17,6 +17,9 @@ pub enum Pcie {
     Board,
 }
 
+/// CUDA's code for a pair that cannot peer.
+pub const PEER_UNSUPPORTED: u32 = 217;
+
 /// What trying a pair showed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -31,12 +34,20 @@ pub enum Trial {
     Corrupt,
     Hung,
     Crashed,
-    /// Other processes hold the peer slots (CUDA error 711), or the memory. It passes, so it is never cached.
+    /// Other processes hold the peer slots (CUDA error 711), or the memory.
     NoSlot,
     Banned,
 }
 
 impl Trial {
+    /// Whether it is worth remembering until the next boot. A hang is, since each costs a deadline.
+    pub fn is_lasting(self) -> bool {
+        matches!(
+            self,
+            Self::Enabled | Self::Copied | Self::Refused(PEER_UNSUPPORTED) | Self::Corrupt | Self::Hung
+        )
+    }
+
     pub fn is_broken(self) -> bool {
         !matches!(self, Self::Untested | Self::Enabled | Self::Copied)
     }

@@ -39,6 +39,10 @@ pub enum Warning {
         program: &'static str,
         advice: &'static str,
     },
+    UnknownPlaceholder {
+        written: String,
+        nearest: &'static str,
+    },
     NoNearCpus,
     /// The lease directory is not the one that the rest of the machine sees.
     PrivateDirectory,

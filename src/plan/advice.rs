@@ -2,7 +2,9 @@
 
 use std::ffi::OsString;
 
+use super::environment::PLACEHOLDERS;
 use crate::model::request::program_name;
+use crate::model::text::nearest;
 use crate::model::warning::{Remark, Warning};
 
 struct Pitfall {
@@ -58,7 +60,7 @@ const PITFALLS: [Pitfall; 6] = [
     },
 ];
 
-pub fn mask_warnings(command: &[OsString]) -> Vec<Warning> {
+pub fn warnings(command: &[OsString]) -> Vec<Warning> {
     let name = program_name(command).unwrap_or_default();
     let warning = |pitfall: &Pitfall| {
         let program = pitfall.programs.iter().find(|&&program| program == name)?;
@@ -69,7 +71,15 @@ pub fn mask_warnings(command: &[OsString]) -> Vec<Warning> {
             && !pitfall.unless.iter().any(|cure| line.contains(cure));
         applies.then_some(Warning::DropsMask { program, advice: pitfall.advice })
     };
-    PITFALLS.iter().filter_map(warning).collect()
+    PITFALLS.iter().filter_map(warning).chain(command.iter().skip(1).find_map(misspelt_placeholder)).collect()
+}
+
+fn misspelt_placeholder(argument: &OsString) -> Option<Warning> {
+    let argument = argument.to_string_lossy();
+    let starts = argument.match_indices("{gpuwrap.").map(|(at, _)| &argument[at..]);
+    let mut found = starts.filter_map(|rest| rest.split_inclusive('}').next());
+    let written = found.find(|written| !PLACEHOLDERS.contains(written))?;
+    Some(Warning::UnknownPlaceholder { written: written.into(), nearest: nearest(written, PLACEHOLDERS)? })
 }
 
 /// For a command that starts ranks, the spelling that gives each a GPU.

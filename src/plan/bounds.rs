@@ -2,7 +2,7 @@
 
 use super::scope::Scope;
 use crate::model::devices::{DeviceList, Numbering};
-use crate::model::env::{self, Env};
+use crate::model::env;
 use crate::model::machine::{ComputeMode, Fault, Machine};
 use crate::model::mask::as_the_driver_reads;
 use crate::model::refusal::{Cause, Obstacle, Source};
@@ -35,11 +35,11 @@ pub fn inherited(request: &Request) -> Result<Option<DeviceList>, Cause> {
     }
 }
 
-/// Whether the mask's indices are in an order that only CUDA can tell.
-pub fn needs_cuda_order(env: &Env) -> bool {
+/// Whether the mask's indices, or those on the command line, are in an order that only CUDA can tell.
+pub fn needs_cuda_order(request: &Request) -> bool {
     let has_indices = |mask: &str| mask.parse().is_ok_and(|list: DeviceList| list.has_indices());
-    env.get(env::ORDER).is_some_and(|order| order == "FASTEST_FIRST")
-        && env.get(env::MASK).is_some_and(|mask| has_indices(&mask))
+    request.env.get(env::ORDER).is_some_and(|order| order == "FASTEST_FIRST")
+        && request.env.get(env::MASK).map_or(request.named.is_some(), |mask| has_indices(&mask))
 }
 
 /// Whether some list counts the whole node, so that GPUs hidden by cgroups matter.
@@ -86,7 +86,10 @@ impl Bounds {
         }
         bounds.apply_lists(request, machine)?;
         if let Some(named) = &request.named {
-            let gpus = named_gpus(named, ceiling.as_ref().map(|(gpus, _)| &gpus[..]), request, machine)?;
+            let in_order =
+                |uuids: &[String]| uuids.iter().filter_map(|uuid| machine.position(uuid)).collect();
+            let visible: Option<Vec<usize>> = ceiling.map(|(gpus, _)| gpus).or(cuda_order.map(in_order));
+            let gpus = named_gpus(named, visible.as_deref(), request, machine)?;
             bounds.keep_only(gpus, Source::Remap);
             bounds.orders.rotate_right(1);
         }

@@ -32,6 +32,9 @@ pub struct Supply<'a> {
     seat_taken: bool,
 }
 
+/// A lease on a GPU's memory, with its budget there unless it holds the whole.
+type Stake<'a> = (&'a Lease, Option<u64>);
+
 /// The GPUs and their leases, as one launch sees them.
 pub struct Situation<'a> {
     pub machine: &'a Machine,
@@ -47,15 +50,20 @@ impl<'a> Situation<'a> {
         let by_id: HashMap<&str, &Lease> =
             scope.rivals.iter().map(|lease| (lease.id.as_str(), *lease)).collect();
         let supply = |gpu: &Gpu| {
-            let holders: Vec<&Lease> =
-                outermost.iter().copied().filter(|lease| lease.holds(&gpu.uuid)).collect();
-            let whole = holders.iter().copied().find(|lease| lease.budget(&gpu.uuid).is_none());
+            let same_memory = || machine.gpus.iter().filter(|other| gpu.shares_memory_with(other));
+            let stake = |lease: &'a Lease| {
+                let mut held = same_memory().filter(|other| lease.holds(&other.uuid)).peekable();
+                held.peek()?;
+                Some((lease, held.map(|other| lease.budget(&other.uuid)).sum()))
+            };
+            let holders: Vec<Stake> = outermost.iter().copied().filter_map(stake).collect();
+            let whole = holders.iter().find(|(_, budget)| budget.is_none());
             let parent_budget = scope.parent.and_then(|parent| parent.budget(&gpu.uuid));
             let own =
                 memory_of(gpu, |process| process.lease.as_ref().is_some_and(|id| scope.chain.contains(id)));
             let outsiders = || gpu.compute_processes().filter(|process| process.lease.is_none());
             Supply {
-                holder: whole.or(holders.first().copied()),
+                holder: whole.or(holders.first()).map(|&(lease, _)| lease),
                 held_whole: whole.is_some(),
                 room: room(gpu, &holders, &by_id, parent_budget),
                 capacity: gpu.memory.map(|memory| memory.capacity().min(parent_budget.unwrap_or(u64::MAX))),
@@ -111,15 +119,15 @@ pub fn used_by(gpu: &Gpu, lease: &Lease, by_id: &HashMap<&str, &Lease>) -> u64 {
 /// list are read at different moments, so the smaller of the two answers is the safe one.
 fn room(
     gpu: &Gpu,
-    holders: &[&Lease],
+    holders: &[Stake],
     by_id: &HashMap<&str, &Lease>,
     parent_budget: Option<u64>,
 ) -> Option<u64> {
     let memory = gpu.memory?;
     let (mut charged, mut leased) = (0u64, 0u64);
-    for lease in holders {
+    for (lease, budget) in holders {
         let used = used_by(gpu, lease, by_id);
-        charged = charged.saturating_add(used.max(lease.budget(&gpu.uuid).unwrap_or(memory.total)));
+        charged = charged.saturating_add(used.max(budget.unwrap_or(memory.total)));
         leased = leased.saturating_add(used);
     }
     let outside = memory.used.max(memory_of(gpu, |_| true)).saturating_sub(leased);

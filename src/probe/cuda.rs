@@ -12,10 +12,10 @@ use libloading::Library;
 
 use crate::error::{self, DriverError};
 use crate::model::env;
+use crate::model::topology::PEER_UNSUPPORTED;
 use crate::sys::set_variable;
 
 pub const STUB_LIBRARY: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
-pub const PEER_UNSUPPORTED: u32 = CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED as u32;
 pub const TOO_MANY_PEERS: u32 = CUresult::CUDA_ERROR_TOO_MANY_PEERS as u32;
 const NOT_FOUND: u32 = CUresult::CUDA_ERROR_NOT_FOUND as u32;
 
@@ -41,7 +41,7 @@ macro_rules! call {
 #[derive(Clone, Copy)]
 pub struct Cuda {
     library: &'static Library,
-    /// A toolkit's stub answers to the name `libcuda.so`.
+    /// A toolkit's stub, or a stale copy, answers to the name `libcuda.so`.
     pub shadowed: bool,
 }
 
@@ -74,7 +74,7 @@ impl Cuda {
             call!(library, cuInit(0 => c_uint)).map(|()| Self { library, shadowed })
         };
         match (init(library, false), linked) {
-            (Err(STUB_LIBRARY), Ok(linked)) => init(Box::leak(Box::new(linked)), true),
+            (Err(_), Ok(linked)) => init(Box::leak(Box::new(linked)), true),
             (outcome, _) => outcome,
         }
         .map_err(|code| DriverError::Failed(error::Library::Cuda, "cuInit".into(), code))

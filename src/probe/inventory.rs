@@ -4,12 +4,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::links;
 use super::nvml::{self, Call, Device, Nvml};
 use super::session::{Session, reply};
-use crate::error::{DriverError, Result};
-use crate::model::machine::{ComputeMode, Fault, Gpu, MAX_DEVICES, Machine, MigInstance};
+use crate::error::{DriverError, Error, Result};
+use crate::model::machine::{ComputeMode, Fault, Gpu, MAX_DEVICES, Machine, MigInstance, NO_ANSWER};
 use crate::model::settings::Settings;
-use crate::model::topology::{Link, Pcie, Topology};
+use crate::model::topology::Topology;
 use crate::model::units::{GIB, MIB};
 use crate::sys::vigil::Vigil;
 
@@ -17,7 +18,6 @@ use crate::sys::vigil::Vigil;
 const NEXT_TO_NOTHING: u64 = 4 * MIB;
 /// More than any driver keeps for itself.
 const MAX_RESERVE: u64 = GIB;
-const MAX_NVLINKS: u32 = 36;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Depth {
@@ -35,50 +35,78 @@ enum Question {
     NearCpus(usize),
 }
 
-pub struct Inventory(Session<Question>);
+pub struct Inventory {
+    session: Session<Question>,
+    settings: Settings,
+}
+
+/// `shunned` is the index of a GPU that must not be touched.
+fn start(settings: &Settings, shunned: Option<usize>) -> Result<Session<Question>> {
+    let answer = |nvml: &mut Nvml, question, turn_to: &dyn Fn(usize)| match question {
+        Question::Machine(depth) => reply(machine(nvml, &depth, settings, shunned, turn_to)),
+        Question::Topology(gpus) => reply(Ok(links::topology(nvml, &gpus))),
+        Question::NearCpus(index) => {
+            reply(Ok(nvml.device(index as u32).and_then(Device::near_cpus).unwrap_or_default()))
+        }
+    };
+    Session::start(settings.probe_timeout(), Nvml::load, answer)
+}
 
 impl Inventory {
     pub fn start(settings: &Settings) -> Result<Self> {
-        let answer = |nvml: &mut Nvml, question| match question {
-            Question::Machine(depth) => reply(machine(nvml, &depth, settings)),
-            Question::Topology(gpus) => reply(Ok(topology(nvml, &gpus))),
-            Question::NearCpus(index) => {
-                reply(Ok(nvml.device(index as u32).and_then(Device::near_cpus).unwrap_or_default()))
-            }
-        };
-        Session::start(settings.probe_timeout(), Nvml::load, answer).map(Self)
+        Ok(Self { session: start(settings, None)?, settings: settings.clone() })
     }
 
+    /// One GPU that hangs or crashes the driver counts as lost. A second means that it is the driver.
     pub fn machine(&mut self, depth: Depth, vigil: &mut Vigil) -> Result<Machine> {
-        self.0.ask(&Question::Machine(depth), vigil)
+        let question = Question::Machine(depth);
+        match (self.session.ask(&question, vigil), self.session.last_gpu) {
+            (Err(Error::Driver(error @ (DriverError::Hung(_) | DriverError::Crashed(_)))), Some(index)) => {
+                self.session = start(&self.settings, Some(index))?;
+                let machine: Machine = self.session.ask(&question, vigil)?;
+                if machine.gpus.iter().any(Gpu::answers) { Ok(machine) } else { Err(error.into()) }
+            }
+            (machine, _) => machine,
+        }
     }
 
-    pub fn topology(&mut self, machine: &Machine, vigil: &mut Vigil) -> Result<Topology> {
-        self.0.ask(&Question::Topology(machine.gpus.clone()), vigil)
+    /// Also says whether every query was answered, so that the reading may be kept.
+    pub fn topology(&mut self, machine: &Machine, vigil: &mut Vigil) -> Result<(Topology, bool)> {
+        self.session.ask(&Question::Topology(machine.gpus.clone()), vigil)
     }
 
-    pub fn near_cpus(&mut self, index: usize, vigil: &mut Vigil) -> Result<Vec<usize>> {
-        self.0.ask(&Question::NearCpus(index), vigil)
+    pub fn near_cpus(&mut self, gpu: &Gpu, vigil: &mut Vigil) -> Result<Vec<usize>> {
+        if gpu.answers() { self.session.ask(&Question::NearCpus(gpu.index), vigil) } else { Ok(Vec::new()) }
     }
 
     pub fn end(mut self) -> Result<()> {
-        self.0.end().map(drop)
+        self.session.end().map(drop)
     }
 }
 
-fn machine(nvml: &Nvml, depth: &Depth, settings: &Settings) -> std::result::Result<Machine, DriverError> {
+fn machine(
+    nvml: &Nvml,
+    depth: &Depth,
+    settings: &Settings,
+    shunned: Option<usize>,
+    turn_to: &dyn Fn(usize),
+) -> std::result::Result<Machine, DriverError> {
     let count = nvml.count().map_err(|code| nvml::failed("nvmlDeviceGetCount", code))?;
+    let driver = nvml.driver_version().unwrap_or_default();
+    let open = |index| {
+        turn_to(index);
+        if shunned == Some(index) { Err(NO_ANSWER) } else { nvml.device(index as u32) }
+    };
     // A first handle can take seconds, so all come before any memory is read.
-    let devices: Vec<Call<Device>> =
-        (0..count.min(MAX_DEVICES as u32)).map(|index| nvml.device(index)).collect();
+    let devices: Vec<Call<Device>> = (0..MAX_DEVICES.min(count as usize)).map(open).collect();
     let mut gpus = Vec::new();
     for (index, device) in devices.into_iter().enumerate() {
+        turn_to(index);
         let mut gpu = Gpu { index, ..Gpu::default() };
         let instances =
             device.and_then(|device| read_card(device, &mut gpu, depth, settings)).unwrap_or_else(|code| {
                 gpu.fault = Some(match code {
                     nvml::NO_PERMISSION => Fault::Forbidden,
-                    nvml::RESET_REQUIRED => Fault::NeedsReset,
                     code => Fault::Lost(code),
                 });
                 Vec::new()
@@ -86,7 +114,7 @@ fn machine(nvml: &Nvml, depth: &Depth, settings: &Settings) -> std::result::Resu
         gpus.push(gpu);
         gpus.extend(instances);
     }
-    Ok(Machine { driver: nvml.driver_version().unwrap_or_default(), gpus, ..Machine::default() })
+    Ok(Machine { driver, gpus, ..Machine::default() })
 }
 
 /// An error that means the GPU has failed stays one; any other means that it cannot say.
@@ -164,51 +192,4 @@ fn read_use(device: Device, gpu: &mut Gpu, depth: &Depth, settings: &Settings) -
         gpu.utilization = device.utilization().ok();
     }
     Ok(())
-}
-
-struct Card<'a> {
-    device: Device<'a>,
-    to_switch: usize,
-    /// The PCI address at the far end of each other NVLink.
-    far_ends: Vec<String>,
-}
-
-fn card<'a>(nvml: &'a Nvml, gpu: &Gpu) -> Option<Card<'a>> {
-    let is_whole = gpu.answers() && gpu.mig.is_none() && gpu.fault != Some(Fault::Partitioned);
-    let device = is_whole.then(|| nvml.device(gpu.index as u32).ok())??;
-    let mut card = Card { device, to_switch: 0, far_ends: Vec::new() };
-    let states = (0..MAX_NVLINKS).map(|link| (link, device.nvlink_is_up(link)));
-    for (link, _) in
-        states.take_while(|(_, up)| *up != Err(nvml::INVALID_ARGUMENT)).filter(|(_, up)| *up == Ok(true))
-    {
-        match (device.nvlink_reaches_switch(link), device.nvlink_far_end(link)) {
-            // In a virtual machine a switch may have no address.
-            (Ok(true), _) | (Err(_), Err(_)) => card.to_switch += 1,
-            (_, far_end) => card.far_ends.extend(far_end),
-        }
-    }
-    Some(card)
-}
-
-fn topology(nvml: &Nvml, gpus: &[Gpu]) -> Topology {
-    let cards: Vec<Option<Card>> = gpus.iter().map(|gpu| card(nvml, gpu)).collect();
-    Topology::from_fn(gpus.len(), |a, b| {
-        let (Some(one), Some(other)) = (&cards[a], &cards[b]) else { return Link::default() };
-        let direct = one.far_ends.iter().filter(|&far_end| *far_end == gpus[b].pci).count();
-        let switched = one.to_switch.min(other.to_switch);
-        Link {
-            pcie: match one.device.common_ancestor(other.device) {
-                Ok(0) => Pcie::Board,
-                Ok(10) => Pcie::Pix,
-                Ok(20) => Pcie::Pxb,
-                Ok(30) => Pcie::Phb,
-                Ok(40) => Pcie::Node,
-                _ => Pcie::Sys,
-            },
-            nvlinks: direct.max(switched) as u8,
-            switched: switched > 0,
-            p2p: one.device.advertises_p2p(other.device) && other.device.advertises_p2p(one.device),
-            ..Link::default()
-        }
-    })
 }

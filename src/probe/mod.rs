@@ -3,6 +3,7 @@
 
 mod cuda;
 pub mod inventory;
+mod links;
 mod nvml;
 mod session;
 pub mod trials;

@@ -16,6 +16,7 @@ use crate::model::machine::{GpuProcess, Memory};
 use crate::model::text::printable;
 
 pub const INVALID_ARGUMENT: u32 = 2;
+const NOT_SUPPORTED: u32 = 3;
 pub const NO_PERMISSION: u32 = 4;
 const INSUFFICIENT_SIZE: u32 = 7;
 const FUNCTION_NOT_FOUND: u32 = 13;
@@ -239,10 +240,17 @@ impl Device<'_> {
     }
 
     /// Both reading and writing, as NCCL asks.
-    pub fn advertises_p2p(self, other: Self) -> bool {
-        [0, 1].into_iter().all(|kind| {
-            number!(self.library, nvmlDeviceGetP2PStatus(self.handle, other.handle, kind)) == Ok(0)
-        })
+    pub fn advertises_p2p(self, other: Self) -> Call<bool> {
+        const STATUS_UNKNOWN: u32 = 6;
+        for kind in [0, 1] {
+            match number!(self.library, nvmlDeviceGetP2PStatus(self.handle, other.handle, kind)) {
+                Ok(0) => {}
+                Ok(STATUS_UNKNOWN) => return Err(UNKNOWN),
+                Ok(_) | Err(NOT_SUPPORTED | FUNCTION_NOT_FOUND) => return Ok(false),
+                Err(code) => return Err(code),
+            }
+        }
+        Ok(true)
     }
 
     pub fn nvlink_is_up(self, link: u32) -> Call<bool> {

@@ -24,33 +24,37 @@ pub fn reply<T: Serialize>(answer: std::result::Result<T, DriverError>) -> Reply
 pub struct Session<Question> {
     child: Child,
     timeout: Duration,
+    /// The GPU that the child last said it was turning to, during the last question.
+    pub last_gpu: Option<usize>,
     questions: PhantomData<Question>,
 }
 
 impl<Question: Serialize + DeserializeOwned> Session<Question> {
-    /// `load` and `answer` run in the child.
+    /// `load` and `answer` run in the child. `answer` may name each GPU that it turns to, and
+    /// each then has a deadline of its own.
     pub fn start<Driver>(
         timeout: Duration,
         load: impl FnOnce() -> std::result::Result<Driver, DriverError>,
-        answer: impl Fn(&mut Driver, Question) -> Reply,
+        answer: impl Fn(&mut Driver, Question, &dyn Fn(usize)) -> Reply,
     ) -> Result<Self> {
         let child = Child::spawn(None, |socket| {
+            let send = |line: String| drop((&socket).write_all(line.as_bytes()));
             let mut driver = load();
             for line in BufReader::new(&socket).lines().map_while(std::io::Result::ok) {
                 let Ok(question) = serde_json::from_str(&line) else { break };
                 let reply = driver
                     .as_mut()
                     .map_err(|error| error.clone())
-                    .and_then(|driver| answer(driver, question));
+                    .and_then(|driver| answer(driver, question, &|gpu| send(format!("{gpu}\n"))));
                 let json = reply
                     .unwrap_or_else(|error| serde_json::to_string(&Err::<(), _>(error)).unwrap_or_default());
-                let _ = (&socket).write_all(format!("{json}\n").as_bytes());
+                send(json + "\n");
             }
             // Unloading a driver gains nothing, and may hang.
             std::mem::forget(driver);
         });
         let child = child.map_err(|error| DriverError::NoChild(error.to_string()))?;
-        Ok(Self { child, timeout, questions: PhantomData })
+        Ok(Self { child, timeout, last_gpu: None, questions: PhantomData })
     }
 
     /// After a hang or a crash the child is gone, and the session is of no more use.
@@ -61,16 +65,21 @@ impl<Question: Serialize + DeserializeOwned> Session<Question> {
     ) -> Result<Answer> {
         let line = format!("{}\n", serde_json::to_string(question).unwrap_or_default());
         let _ = self.child.socket.write_all(line.as_bytes());
-        let deadline = Instant::now() + self.timeout;
+        self.last_gpu = None;
         let (mut received, mut buffer) = (Vec::new(), [0; 8192]);
         while received.last() != Some(&b'\n') {
-            if vigil.wait(&[self.child.socket.as_fd()], deadline)? == Wake::Timeout {
+            if vigil.wait(&[self.child.socket.as_fd()], Instant::now() + self.timeout)? == Wake::Timeout {
                 self.end()?;
                 return Err(DriverError::Hung(self.timeout).into());
             }
             match self.child.socket.read(&mut buffer) {
                 Ok(length @ 1..) => received.extend_from_slice(&buffer[..length]),
                 _ => break,
+            }
+            while let Some(end) = received.iter().position(|&byte| byte == b'\n') {
+                let Ok(gpu) = String::from_utf8_lossy(&received[..end]).parse() else { break };
+                self.last_gpu = Some(gpu);
+                received.drain(..=end);
             }
         }
         match serde_json::from_slice::<std::result::Result<Answer, DriverError>>(&received) {

@@ -76,7 +76,7 @@ struct Driver {
 
 fn start(mask: Option<&str>, timeout: Duration) -> Result<Session<Question>> {
     let load = || Ok(Driver { cuda: Cuda::load(mask)?, contexts: BTreeMap::new() });
-    Session::start(timeout, load, |driver: &mut Driver, question| match question {
+    Session::start(timeout, load, |driver: &mut Driver, question, _| match question {
         Question::Ready => reply(Ok(())),
         Question::List => reply(
             driver.list().map_err(|code| DriverError::Failed(Library::Cuda, "cuDeviceGet".into(), code)),

@@ -60,6 +60,12 @@ fn exec(program: &str, cause: &ExecFailure) -> String {
                 "no such command; for gpuwrap's own, put it before any option: gpuwrap {program} [OPTIONS]"
             )
         }
+        ExecFailure::NotFound { .. } if program.contains('=') => {
+            "no such command; set a variable before gpuwrap, or put env before it".into()
+        }
+        ExecFailure::NotFound { .. } if program.contains(' ') => {
+            "no such command; leave off the quotation marks, or run the line with sh -c".into()
+        }
         ExecFailure::NotFound { .. } if program.contains('/') => "no such file; check the path".into(),
         ExecFailure::NotFound { .. } => "no such command; check its spelling and PATH".into(),
         ExecFailure::MissingInterpreter => {

@@ -86,8 +86,8 @@ pub fn warning(warning: &Warning) -> String {
             )
         }
         Warning::Lost { index, code } => format!(
-            "GPU {index} does not answer (NVML error {code}), and NCCL fails while any GPU is lost; \
-             see gpuwrap doctor"
+            "GPU {index} {}, and NCCL fails while any GPU is lost; see gpuwrap doctor",
+            refusal::lost(*code)
         ),
         Warning::UnsafeIndices => "CUDA may number the GPUs differently here (MIG, MPS or a lost GPU); \
             leave out --ids index"
@@ -109,6 +109,9 @@ pub fn warning(warning: &Warning) -> String {
         }
         Warning::Uneven { ranks, gpus } => refusal::uneven(*ranks, *gpus),
         Warning::DropsMask { program, advice } => format!("{program} {advice}"),
+        Warning::UnknownPlaceholder { written, nearest } => {
+            format!("{} is no placeholder, and is passed as it is; the nearest is {nearest}", quoted(written))
+        }
         Warning::NoNearCpus => "--bind-cpus changed nothing: none of this process's CPUs is known to be \
             near its GPU; turn off the launcher's own binding"
             .into(),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::layout::{gpu_list, gpus, grouped};
 use super::{Viewer, short_id};
-use crate::model::machine::Fault;
+use crate::model::machine::{Fault, NO_ANSWER};
 use crate::model::options::Peers;
 use crate::model::refusal::{
     BrokenPair, CUDA_OUT_OF_MEMORY, Cause, ContextFailure, Obstacle, Refusal, Source, Verdict,
@@ -97,7 +97,11 @@ pub fn headline(cause: &Cause, present: usize) -> String {
         Cause::Uneven { ranks, gpus: count } => format!("{} (--uneven refuse)", uneven(*ranks, *count)),
         Cause::Busy { need, free: count } => format!("{}, and {}", needs(need), free(count)),
         Cause::NoFreePeerSet { need } => {
-            format!("no {} that are free now make a peer group as --peers requires", gpus(*need))
+            format!(
+                "no {} that are free now make a peer group as --peers requires: they are not linked, or \
+                 their pair is broken or out of peer slots",
+                gpus(*need)
+            )
         }
         Cause::AtUserLimit { held, limit } => format!(
             "you hold {}, and this launch would pass the policy's max_gpus_per_user of {limit}",
@@ -121,7 +125,8 @@ pub fn uneven(ranks: usize, count: usize) -> String {
 }
 
 pub fn broken_pair(BrokenPair(a, b, trial): &BrokenPair) -> String {
-    format!("GPUs {a} and {b}: {trial}")
+    let cure = if trial.is_lasting() { " (gpuwrap doctor --peers tries again)" } else { "" };
+    format!("GPUs {a} and {b}: {trial}{cure}")
 }
 
 fn name(source: Source) -> String {
@@ -139,16 +144,27 @@ fn name(source: Source) -> String {
 pub fn context_failure(failure: ContextFailure) -> String {
     match failure {
         ContextFailure::Code(CUDA_OUT_OF_MEMORY) => "a real context did not fit (CUDA error 2)".into(),
-        ContextFailure::Code(code) => format!("a real context failed (CUDA error {code})"),
-        ContextFailure::Cramped(free) => format!("a real context left {}, less than --mem", show_size(free)),
+        ContextFailure::Code(code) => {
+            format!("a real context failed (CUDA error {code}); see gpuwrap doctor")
+        }
+        ContextFailure::Cramped(free) => {
+            format!("a real context left {}, less than --mem and context_reserve need", show_size(free))
+        }
         ContextFailure::Hung => "a real context took longer than probe_timeout".into(),
         ContextFailure::Crashed => "a real context crashed the driver".into(),
     }
 }
 
+pub fn lost(code: u32) -> String {
+    match code {
+        NO_ANSWER => "does not answer (the driver hangs or crashes on it)".into(),
+        _ => format!("does not answer (NVML error {code})"),
+    }
+}
+
 pub fn fault(fault: Fault) -> String {
     match fault {
-        Fault::Lost(code) => format!("does not answer (NVML error {code}); see gpuwrap doctor"),
+        Fault::Lost(code) => format!("{}; see gpuwrap doctor", lost(code)),
         Fault::Forbidden => "closed to this process by its cgroup or container".into(),
         Fault::NeedsReset => "waits for a reset (nvidia-smi -r)".into(),
         Fault::Partitioned => "MIG is on, so its instances are the devices".into(),

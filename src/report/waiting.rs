@@ -47,5 +47,6 @@ pub fn text(
     let kind = if reason == Reason::Peers { " that are peers" } else { "" };
     let in_the_way =
         if parts.is_empty() { String::new() } else { format!("; in the way: {}", parts.join(", ")) };
-    format!("for {}{kind}, place {place}{in_the_way}", gpus(count))
+    let hint = if reason == Reason::Outsiders { " (see gpuwrap explain)" } else { "" };
+    format!("for {}{kind}, place {place}{in_the_way}{hint}", gpus(count))
 }

@@ -99,7 +99,7 @@ fn it_says_what_it_sees_of_mig_mps_and_the_launcher() {
 #[test]
 fn a_stub_that_shadows_the_driver_is_found_and_stops_no_launch() {
     let rig = with(|_| {});
-    rig.write("stub.c", "int cuInit(unsigned flags) { return 34; }");
+    rig.write("stub.c", "int cuInit(unsigned flags) { return -1; }");
     rig.shell("mkdir stubs && cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o stubs/libcuda.so stub.c").ok();
     let path = format!("{}:{}", rig.path("stubs").display(), artifacts().driver.display());
     let rig = rig.with_env("LD_LIBRARY_PATH", &path);

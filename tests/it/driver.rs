@@ -1,6 +1,6 @@
 //! GPUs and drivers in every state: room, idleness, verification, and failures.
 
-use gpusim::{ComputeMode, Fault, Machine, Process};
+use gpusim::{ComputeMode, Fault, Machine, Mig, MigInstance, Process};
 
 use crate::rig::{Job, Rig, artifacts, cards};
 
@@ -237,4 +237,46 @@ fn under_mps_the_mask_holds_uuids() {
     rig.write("mps/control", "");
     assert_eq!(rig.mask("").ok(), rig.uuid(0));
     assert_eq!(rig.mask("--ids index").says("leave out --ids index").ok(), "0");
+}
+
+#[test]
+fn one_gpu_that_hangs_or_crashes_the_driver_hides_no_other() {
+    for (call, fault) in
+        [("nvmlDeviceGetHandleByIndex_v2", Fault::Hang), ("nvmlDeviceGetMemoryInfo_v2", Fault::Crash)]
+    {
+        let rig = rig(3, |machine| machine.gpus[1].fail(call, fault)).with_policy(SHORT_DEADLINE);
+        let outcome = rig.mask("-n all");
+        assert_eq!(
+            outcome.says("GPU 1 does not answer (the driver hangs").ok(),
+            format!("{},{}", rig.uuid(0), rig.uuid(2))
+        );
+        assert!(rig.no_driver_child_is_left());
+    }
+    rig(3, |machine| machine.fail("nvmlDeviceGetUUID", Fault::Crash)).mask("").refused(125, "crashed");
+}
+
+#[test]
+fn a_gpu_that_cannot_be_opened_until_a_reset_turns_the_mask_to_uuids() {
+    let rig = rig(2, |machine| machine.gpus[0].fail("nvmlDeviceGetHandleByIndex_v2", Fault::Code(16)));
+    assert_eq!(rig.mask("").ok(), rig.uuid(1));
+}
+
+#[test]
+fn unified_memory_must_have_the_reserve_free_too() {
+    let rig = rig(1, |machine| {
+        machine.gpus[0].unified_memory = true;
+        machine.gpus[0].leave_free(750);
+        machine.hide_processes = true;
+    });
+    rig.mask("--no-wait").refused(75, "a real context left 232 MiB");
+}
+
+#[test]
+fn compute_instances_with_one_memory_have_one_budget() {
+    let instance =
+        |compute_instance| MigInstance { gpu_instance: 1, compute_instance, ..MigInstance::default() };
+    let rig = rig(1, |machine| machine.gpus[0].mig = Mig::On(vec![instance(0), instance(1)]));
+    let _first = rig.hold("--share --mem 6G --verify never", "0");
+    rig.mask("--share --mem 6G --no-wait").refused(75, "left after others' budgets");
+    rig.mask("--no-wait").refused(75, "held by");
 }

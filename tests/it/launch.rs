@@ -143,6 +143,8 @@ fn misuse_gives_125() {
     rig.mask("--mme 1G").refused(125, "--mem");
     rig.mask("-n 0,1").refused(125, "--devices names which ones");
     rig.mask("--share").refused(125, "add --mem");
+    rig.mask("--share --mem 0").refused(125, "needs a budget");
+    rig.run("SEED=1 true").refused(127, "put env before it");
     assert!(!Outcome::of(&mut rig.gpuwrap("--\x1b[2J true")).stderr.contains('\x1b'));
 }
 

@@ -1,6 +1,6 @@
 //! Sets of GPUs that really peer, within the hardware's limit.
 
-use gpusim::{Level, Machine, P2p, PeerFault};
+use gpusim::{Fault, Level, Machine, P2p, PeerFault};
 
 use crate::rig::{Rig, cards};
 
@@ -132,4 +132,24 @@ fn explain_shows_the_links_and_why_the_set_won() {
     let text = rig.run("explain -n 2 -x 0").ok().split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(text.contains("NV4, peer access untested: 2+3"), "{text}");
     assert!(text.contains("GPUs 1,2: its worst link is better"), "{text}");
+}
+
+#[test]
+fn a_topology_that_could_not_be_read_keeps_the_limit_and_is_not_cached() {
+    let mut machine = Machine::k80(10);
+    machine.fail("nvmlDeviceGetP2PStatus", Fault::Code(999));
+    let mut rig = Rig::new(machine);
+    assert_eq!(seen(&rig.run("-n all victim")), 8);
+    rig.change(|machine| *machine = cards(10));
+    assert_eq!(seen(&rig.run("-n all victim")), 10);
+}
+
+#[test]
+fn an_odd_failure_of_a_pair_is_not_remembered() {
+    let mut machine = Machine::k80(2);
+    machine.fail("cuCtxEnablePeerAccess", Fault::Code(999));
+    let mut rig = Rig::new(machine);
+    rig.mask("-n 2 --peers p2p").refused(125, "CUDA error 999");
+    rig.change(|machine| machine.faults.clear());
+    assert_eq!(rig.mask("-n 2 --peers p2p").ok(), "0,1");
 }

@@ -94,3 +94,25 @@ fn apptainer_gets_the_variables_under_its_prefix() {
         );
     }
 }
+
+#[test]
+fn numbers_with_blanks_between_are_not_guessed_at() {
+    let rig = rig(&["th"]);
+    rig.run("--remap=--gpu th --gpu 2 3").refused(125, "join GPUs with commas");
+    assert_eq!(rig.run("--remap=--gpu th --gpu=2 3").ok(), "2: --gpu=0 3");
+}
+
+#[test]
+fn the_numbers_follow_an_explicit_fastest_first() {
+    let mut rig = rig(&["th"]).with_env("CUDA_DEVICE_ORDER", "FASTEST_FIRST");
+    rig.change(|machine| machine.gpus[5].speed = 9);
+    assert_eq!(rig.run("--remap=-gpu th -gpu 0").ok(), "5: -gpu 0");
+}
+
+#[test]
+fn a_misspelt_placeholder_gets_a_warning() {
+    assert_eq!(
+        rig(&[]).run("echo {gpuwrap.cuont}").says("the nearest is {gpuwrap.count}").ok(),
+        "{gpuwrap.cuont}"
+    );
+}

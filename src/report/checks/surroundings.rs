@@ -49,8 +49,7 @@ pub(super) fn mask(evidence: &Evidence, machine: Option<&Machine>) -> Check {
     let order = evidence.request.env.get(env::ORDER);
     let numbering_under =
         |applies: bool| cuda_order(evidence).filter(|_| applies).map_or(Numbering::Cuda, Numbering::Listed);
-    let meant = match list.resolve(machine, numbering_under(bounds::needs_cuda_order(&evidence.request.env)))
-    {
+    let meant = match list.resolve(machine, numbering_under(bounds::needs_cuda_order(&evidence.request))) {
         Ok(meant) if !meant.gpus.is_empty() => meant,
         outcome => {
             return Check::fail(
