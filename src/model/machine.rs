@@ -38,6 +38,8 @@ pub struct Gpu {
     pub minor: Option<usize>,
     pub mig: Option<MigInstance>,
     pub fault: Option<Fault>,
+    /// Bad rows of its memory will be remapped at the next reset.
+    pub repair_pending: bool,
     pub mode: ComputeMode,
     pub memory: Option<Memory>,
     /// `memory` holds only CUDA's total, since NVML could not tell what is free.

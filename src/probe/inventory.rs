@@ -4,9 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::links;
-use super::nvml::{self, Call, Device, Nvml};
+use super::nvml::{self, Call, Device, Nvml, optional};
 use super::session::{Session, reply};
+use super::{health, links};
 use crate::error::{DriverError, Error, Result};
 use crate::model::machine::{ComputeMode, Fault, Gpu, MAX_DEVICES, Machine, MigInstance, NO_ANSWER};
 use crate::model::settings::Settings;
@@ -117,14 +117,6 @@ fn machine(
     Ok(Machine { driver, gpus, ..Machine::default() })
 }
 
-/// An error that means the GPU has failed stays one; any other means that it cannot say.
-fn optional<T>(call: Call<T>) -> Call<Option<T>> {
-    match call {
-        Err(code @ (nvml::GPU_IS_LOST | nvml::RESET_REQUIRED)) => Err(code),
-        other => Ok(other.ok()),
-    }
-}
-
 /// Returns its MIG instances.
 fn read_card(device: Device, gpu: &mut Gpu, depth: &Depth, settings: &Settings) -> Call<Vec<Gpu>> {
     gpu.uuid = device.uuid()?;
@@ -138,8 +130,9 @@ fn read_card(device: Device, gpu: &mut Gpu, depth: &Depth, settings: &Settings) 
     if *depth == Depth::Everything {
         gpu.minor = device.minor().ok().map(|minor| minor as usize);
         gpu.persistence = device.is_persistent().ok();
+        gpu.repair_pending = device.has_rows_to_remap() == Ok(true);
     }
-    gpu.fault = (optional(device.awaits_reset())? == Some(true)).then_some(Fault::NeedsReset);
+    gpu.fault = health::needs_reset(device)?.then_some(Fault::NeedsReset);
     if optional(device.is_partitioned())? != Some(true) {
         read_use(device, gpu, depth, settings)?;
         return Ok(Vec::new());

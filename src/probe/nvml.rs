@@ -6,9 +6,10 @@
 
 use std::ffi::{c_char, c_ulong};
 
+use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper_sys::bindings::{
-    NvmlLib, nvmlDevice_t, nvmlMemory_t, nvmlMemory_v2_t, nvmlPciInfo_t, nvmlProcessInfo_v2_t,
-    nvmlUtilization_t,
+    NvmlLib, nvmlDevice_t, nvmlFieldValue_t, nvmlMemory_t, nvmlMemory_v2_t, nvmlPciInfo_t,
+    nvmlProcessInfo_v2_t, nvmlUtilization_t, nvmlValue_t,
 };
 
 use crate::error::{DriverError, Library};
@@ -20,12 +21,20 @@ const NOT_SUPPORTED: u32 = 3;
 pub const NO_PERMISSION: u32 = 4;
 const INSUFFICIENT_SIZE: u32 = 7;
 const FUNCTION_NOT_FOUND: u32 = 13;
-pub const GPU_IS_LOST: u32 = 15;
-pub const RESET_REQUIRED: u32 = 16;
+const GPU_IS_LOST: u32 = 15;
+const RESET_REQUIRED: u32 = 16;
 pub const UNKNOWN: u32 = 999;
 
 /// The error is NVML's return code.
 pub type Call<T> = Result<T, u32>;
+
+/// An error that means the GPU has failed stays one; any other means that it cannot say.
+pub fn optional<T>(call: Call<T>) -> Call<Option<T>> {
+    match call {
+        Err(code @ (GPU_IS_LOST | RESET_REQUIRED)) => Err(code),
+        other => Ok(other.ok()),
+    }
+}
 
 /// Calls a function whose arguments are handles, numbers, and pointers to locals of the declared types.
 macro_rules! call {
@@ -164,18 +173,34 @@ impl Device<'_> {
         call!(self.library, nvmlDeviceGetUtilizationRates(self.handle, &raw mut rates)).map(|()| rates.gpu)
     }
 
-    /// From Ampere on a GPU remaps bad rows; earlier ones retire pages. Either takes a reset.
+    pub fn recovery_action(self) -> Call<u32> {
+        let mut field = nvmlFieldValue_t {
+            fieldId: NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+            scopeId: 0,
+            timestamp: 0,
+            latencyUsec: 0,
+            valueType: 0,
+            nvmlReturn: NOT_SUPPORTED,
+            value: nvmlValue_t { ullVal: 0 },
+        };
+        call!(self.library, nvmlDeviceGetFieldValues(self.handle, 1, &raw mut field))?;
+        match field.nvmlReturn {
+            // SAFETY: every byte of the union is set, and any bytes are a number.
+            0 => Ok(unsafe { field.value.uiVal }),
+            code => Err(code),
+        }
+    }
+
     /// A past failure to remap stays on record after any reset, so it does not count.
-    pub fn awaits_reset(self) -> Call<bool> {
+    pub fn has_rows_to_remap(self) -> Call<bool> {
         let (mut corrected, mut uncorrected, mut pending, mut failed) = (0, 0, 0, 0);
         let (a, b) = (&raw mut corrected, &raw mut uncorrected);
-        match call!(
-            self.library,
-            nvmlDeviceGetRemappedRows(self.handle, a, b, &raw mut pending, &raw mut failed)
-        ) {
-            Ok(()) => Ok(pending != 0),
-            Err(_) => Ok(number!(self.library, nvmlDeviceGetRetiredPagesPendingStatus(self.handle))? != 0),
-        }
+        call!(self.library, nvmlDeviceGetRemappedRows(self.handle, a, b, &raw mut pending, &raw mut failed))
+            .map(|()| pending != 0)
+    }
+
+    pub fn has_pages_to_retire(self) -> Call<bool> {
+        Ok(number!(self.library, nvmlDeviceGetRetiredPagesPendingStatus(self.handle))? != 0)
     }
 
     /// The second version of the call: driver 470 lacks the third, and some 535 drivers give that a longer record.

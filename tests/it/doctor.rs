@@ -46,7 +46,8 @@ fn each_fault_of_the_machine_is_found_with_its_fix() {
     finds(&with(|machine| machine.fail("nvmlInit_v2", Fault::Code(18))), "fail driver", "reboot");
     finds(&with(|machine| machine.fail("cuInit", Fault::Code(34))), "fail cuda", "stubs directory");
     finds(&with(|machine| machine.gpus[1].lost = Some(15)), "fail gpus GPU 1: lost", "dmesg");
-    finds(&with(|machine| machine.gpus[1].reset_pending = true), "fail gpus GPU 1", "nvidia-smi -r");
+    finds(&with(|machine| machine.gpus[1].recovery_action = 1), "fail gpus GPU 1", "nvidia-smi -r");
+    finds(&with(|machine| machine.gpus[1].repair_pending = true), "warn gpus GPU 1: usable", "nvidia-smi -r");
     finds(&with(|machine| machine.gpus[0].fill()), "warn gpus GPU 0: full", "gpuwrap -- COMMAND");
     finds(
         &with(|machine| machine.gpus[2].compute_mode = ComputeMode::Prohibited),

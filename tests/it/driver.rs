@@ -2,7 +2,7 @@
 
 use gpusim::{ComputeMode, Fault, Machine, Mig, MigInstance, Process};
 
-use crate::rig::{Job, Rig, artifacts, cards};
+use crate::rig::{Job, Outcome, Rig, artifacts, cards};
 
 const SHORT_DEADLINE: &str = "[machine]\nprobe_timeout = '2s'";
 
@@ -77,8 +77,8 @@ fn a_lost_gpu_hides_no_other_and_turns_the_mask_to_uuids() {
 fn prohibited_resetting_and_taken_exclusive_gpus_are_passed_over() {
     let rig = rig(5, |machine| {
         machine.gpus[0].compute_mode = ComputeMode::Prohibited;
-        machine.gpus[1].reset_pending = true;
-        (machine.gpus[2].reset_pending, machine.gpus[2].remaps_rows) = (true, false);
+        machine.gpus[1].recovery_action = 1;
+        (machine.gpus[2].repair_pending, machine.gpus[2].remaps_rows) = (true, false);
         machine.gpus[3..].iter_mut().for_each(|gpu| gpu.compute_mode = ComputeMode::Exclusive);
         machine.gpus[3].processes.push(Process::compute(518));
     });
@@ -91,8 +91,30 @@ fn prohibited_resetting_and_taken_exclusive_gpus_are_passed_over() {
 }
 
 #[test]
-fn a_remapping_that_once_failed_is_no_pending_reset() {
-    assert_eq!(rig(1, |machine| machine.gpus[0].remap_once_failed = true).mask("").ok(), "0");
+fn the_drivers_recovery_action_says_whether_a_gpu_waits_for_a_reset() {
+    // None, reset, reboot, drain peers, drain and reset, recover the IMEX domain, bus reset,
+    // system reboot, and one from a later driver.
+    let rig = rig(9, |machine| {
+        for (action, gpu) in (0..).zip(&mut machine.gpus) {
+            (gpu.recovery_action, gpu.repair_pending) = (action, true);
+        }
+    });
+    assert_eq!(rig.mask("-n all").ok(), "0,5,8");
+    assert!(!rig.calls().iter().any(|call| call.contains("RemappedRows")));
+    rig.mask("-d 1").refused(125, "waits for a reset");
+}
+
+#[test]
+fn without_a_recovery_action_a_pending_repair_counts_and_one_that_once_failed_does_not() {
+    let mut rig = rig(3, |machine| {
+        machine.gpus[0].repair_pending = true;
+        (machine.gpus[1].repair_pending, machine.gpus[1].remaps_rows) = (true, false);
+        machine.gpus[2].remap_once_failed = true;
+    });
+    let mut old = rig.gpuwrap("-n all -- printenv CUDA_VISIBLE_DEVICES");
+    assert_eq!(Outcome::of(old.env("LD_LIBRARY_PATH", &artifacts().driver_470)).ok(), "2");
+    rig.change(|machine| machine.fail("nvmlDeviceGetFieldValues", Fault::Code(3)));
+    assert_eq!(rig.mask("-n all").ok(), "2");
 }
 
 #[test]

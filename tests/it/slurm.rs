@@ -190,7 +190,7 @@ fn a_busy_gpu_or_a_bad_policy_never_drains_the_node() {
 #[ignore = "needs root and Slurm"]
 fn a_broken_gpu_drains_the_node_only_when_asked() {
     let mut machine = cards(2);
-    machine.gpus[0].reset_pending = true;
+    machine.gpus[0].recovery_action = 1;
     let cluster = Cluster::with_hooks(machine);
     cluster.shell("srun --gres=gpu:1 true").ok();
     cluster.settle();

@@ -9,6 +9,8 @@ use crate::model::topology::pairs;
 use crate::report::error;
 use crate::report::layout::{gpu_list, gpus};
 
+const RESET: &str = "as root, with the GPU idle: nvidia-smi -r -i INDEX";
+
 fn driver_failure(name: &'static str, failure: &DriverError) -> Check {
     let (cause, remedy) = error::driver(failure);
     Check::fail(name, cause, remedy)
@@ -72,10 +74,18 @@ pub(super) fn states(evidence: &Evidence, machine: &Machine) -> Vec<Check> {
         those(machine, |gpu| gpu.fault == Some(Fault::NeedsReset)).map(|which| {
             Check::fail(
                 "gpus",
-                format!("{which}: memory errors wait for a reset"),
-                "as root, with the GPU idle: nvidia-smi -r -i INDEX",
+                format!("{which}: a fault waits for a reset; gpuwrap avoids it"),
+                format!("{RESET}; or reboot, if nvidia-smi -q gives that as the recovery action"),
             )
         }),
+        those(machine, |gpu| gpu.repair_pending && gpu.fault != Some(Fault::NeedsReset) && gpu.mig.is_none())
+            .map(|which| {
+                Check::warn(
+                    "gpus",
+                    format!("{which}: usable, but bad memory is not replaced until a reset"),
+                    RESET,
+                )
+            }),
         those(machine, |gpu| gpu.mode == ComputeMode::Prohibited).map(|which| {
             Check::warn(
                 "gpus",

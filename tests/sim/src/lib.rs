@@ -16,5 +16,9 @@ pub use artifacts::{Artifacts, Profile, build};
 pub use install::{LoggedCall, calls, clear_calls};
 pub use machine::*;
 
-const RELEASE: driver::Release =
-    driver::Release { version: "580.178.04", cuda: 13000, several_mig_devices: true };
+const RELEASE: driver::Release = driver::Release {
+    version: "580.178.04",
+    cuda: 13000,
+    several_mig_devices: true,
+    has_recovery_action: true,
+};

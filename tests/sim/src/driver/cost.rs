@@ -8,6 +8,8 @@ pub const NVML_INIT: f64 = 0.4 + 12.0;
 pub const CUDA_INIT_IDLE: f64 = 1.5 + 170.0;
 pub const CUDA_INIT_IN_USE: f64 = 1.5 + 10.0;
 pub const FIRST_HANDLE: f64 = 6.5;
+/// Measured on an H100. Asking again in the same process costs next to nothing.
+pub const FIRST_REMAPPED_ROWS: f64 = 2.6;
 pub const CONTEXT: f64 = 135.0;
 pub const CONTEXT_WITHOUT_ROOM: f64 = 205.0;
 pub const RELEASE_CONTEXT: f64 = 78.0;

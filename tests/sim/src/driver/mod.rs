@@ -18,6 +18,7 @@ pub struct Release {
     pub version: &'static str,
     pub cuda: i32,
     pub several_mig_devices: bool,
+    pub has_recovery_action: bool,
 }
 
 /// A value, or the library's error code.

@@ -26,9 +26,11 @@ pub struct Gpu {
     /// What NVML answers about a GPU that fell off the bus: 15 or 999.
     pub lost: Option<u32>,
     pub access: Access,
-    pub reset_pending: bool,
-    /// Ampere and later report a pending reset through remapped rows, older cards through
-    /// retired pages. None supports both.
+    /// What the driver asks for after a fault, by NVML's number: 1 is a reset, 2 a reboot.
+    pub recovery_action: u32,
+    /// Bad memory will be replaced at the next reset.
+    pub repair_pending: bool,
+    /// Ampere and later repair by remapping rows, older cards by retiring pages. None supports both.
     pub remaps_rows: bool,
     /// NVML reports this for the rest of the card's life.
     pub remap_once_failed: bool,
@@ -60,7 +62,8 @@ impl Default for Gpu {
             compute_mode: ComputeMode::Default,
             lost: None,
             access: Access::Allowed,
-            reset_pending: false,
+            recovery_action: 0,
+            repair_pending: false,
             remaps_rows: true,
             remap_once_failed: false,
             display: false,

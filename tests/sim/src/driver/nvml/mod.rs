@@ -6,6 +6,7 @@ mod state;
 mod topology;
 pub mod usage;
 
+use std::collections::BTreeSet;
 use std::ffi::c_char;
 use std::ptr;
 use std::sync::Mutex;
@@ -50,10 +51,12 @@ impl Handle {
 struct Session {
     /// Calls of init that no shutdown has matched.
     depth: u32,
-    attached: Vec<usize>,
+    attached: BTreeSet<usize>,
+    rows_read: BTreeSet<usize>,
 }
 
-static SESSION: Mutex<Session> = Mutex::new(Session { depth: 0, attached: Vec::new() });
+static SESSION: Mutex<Session> =
+    Mutex::new(Session { depth: 0, attached: BTreeSet::new(), rows_read: BTreeSet::new() });
 
 fn started(name: &'static str, body: impl FnOnce(&Call) -> Reply) -> u32 {
     call::run(name, UNINITIALIZED, |call| {
@@ -110,6 +113,7 @@ extern "C" fn nvmlInit_v2() -> u32 {
         if session.depth == 0 {
             call.charge(cost::NVML_INIT);
             session.attached.clear();
+            session.rows_read.clear();
         }
         session.depth += 1;
         Ok(())
@@ -136,8 +140,7 @@ extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out<Handle>) -> u32
         let id = listed(call).nth(index as usize).ok_or(INVALID_ARGUMENT)?.id;
         let device = Handle::of(id).device(call)?;
         let mut session = lock(&SESSION);
-        if !session.attached.contains(&id.gpu) {
-            session.attached.push(id.gpu);
+        if session.attached.insert(id.gpu) {
             call.charge(cost::FIRST_HANDLE);
             if !device.gpu.persistence {
                 call.charge(cost::COLD_START);
