@@ -144,6 +144,11 @@ impl Device<'_> {
         number!(self.library, nvmlDeviceGetMinorNumber(self.handle))
     }
 
+    /// It grows with each generation, and is `u32::MAX` for one that the driver does not know.
+    pub fn architecture(self) -> Call<u32> {
+        number!(self.library, nvmlDeviceGetArchitecture(self.handle))
+    }
+
     pub fn compute_mode(self) -> Call<u32> {
         number!(self.library, nvmlDeviceGetComputeMode(self.handle))
     }

@@ -100,7 +100,7 @@ fn the_drivers_recovery_action_says_whether_a_gpu_waits_for_a_reset() {
         }
     });
     assert_eq!(rig.mask("-n all").ok(), "0,5,8");
-    assert!(!rig.calls().iter().any(|call| call.contains("RemappedRows")));
+    assert!(!rig.calls().iter().any(|call| call.contains("RemappedRows") || call.contains("RetiredPages")));
     rig.mask("-d 1").refused(125, "waits for a reset");
 }
 
@@ -113,8 +113,10 @@ fn without_a_recovery_action_a_pending_repair_counts_and_one_that_once_failed_do
     });
     let mut old = rig.gpuwrap("-n all -- printenv CUDA_VISIBLE_DEVICES");
     assert_eq!(Outcome::of(old.env("LD_LIBRARY_PATH", &artifacts().driver_470)).ok(), "2");
-    rig.change(|machine| machine.fail("nvmlDeviceGetFieldValues", Fault::Code(3)));
-    assert_eq!(rig.mask("-n all").ok(), "2");
+    for unsupported in ["nvmlDeviceGetFieldValues", "nvmlDeviceGetArchitecture"] {
+        rig.change(|machine| machine.fail(unsupported, Fault::Code(3)));
+        assert_eq!(rig.mask("-n all").ok(), "2");
+    }
 }
 
 #[test]

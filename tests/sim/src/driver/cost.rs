@@ -23,7 +23,10 @@ pub fn of(call: &str) -> f64 {
         "nvmlDeviceGetCpuAffinity" => 12.0,
         "nvmlDeviceGetUtilizationRates" => 3.4,
         "nvmlDeviceGetDisplayActive" => 0.5,
-        "nvmlDeviceGetMigMode" => 0.2,
+        // A process's first, which is the one that a launch makes.
+        "nvmlDeviceGetMigMode" => 0.4,
+        // Measured only as the time to say that it is not supported.
+        "nvmlDeviceGetRetiredPagesPendingStatus" => 0.9,
         "nvmlDeviceGetNvLinkState" => 0.3 / 18.0,
         "nvmlDeviceGetHandleByIndex_v2" | "nvmlDeviceGetCount_v2" => 0.0,
         _ if call.contains("RunningProcesses") => 0.5,

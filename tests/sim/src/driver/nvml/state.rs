@@ -36,6 +36,14 @@ unsafe extern "C" fn nvmlDeviceGetFieldValues(handle: Handle, count: i32, fields
     })
 }
 
+/// Hopper or Kepler, by the way in which the card repairs its memory.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetArchitecture(handle: Handle, out: Out<u32>) -> u32 {
+    on_gpu("nvmlDeviceGetArchitecture", handle, |_, device| {
+        put(out, if device.gpu.remaps_rows { 9 } else { 2 })
+    })
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetComputeMode(handle: Handle, out: Out<u32>) -> u32 {
     on_gpu("nvmlDeviceGetComputeMode", handle, |_, device| put(out, device.gpu.compute_mode as u32))
