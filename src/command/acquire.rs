@@ -136,6 +136,10 @@ pub fn acquire(
             _ => return Held::nothing(look.plan).map(Some),
         };
 
+        // A trial keeps the child: without persistence mode, the GPUs would have to start again.
+        if choice.doubted.is_empty() && choice.untried.is_empty() && !request.options.bind_cpus {
+            site.hardware.dismiss();
+        }
         let record = tenure.record(site, &choice.grant.gpus, look.chain.clone())?;
         let claimed = site.ledger.claim(record, |view| still_fits(request, &look, choice, view))?;
         drop(mutex);

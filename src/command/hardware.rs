@@ -15,6 +15,8 @@ pub struct Hardware {
     pub described: Option<Described>,
     /// The child stays while the launch may have more to ask.
     inventory: Option<Inventory>,
+    /// One that is killed and not yet reaped.
+    dismissed: Option<Inventory>,
     /// With the UUIDs of the GPUs that it is for.
     topology: Option<(Vec<String>, Topology)>,
     listing: Option<Listing>,
@@ -27,7 +29,7 @@ fn uuids(machine: &Machine) -> Vec<String> {
 impl Hardware {
     pub fn open(request: &Request) -> Result<Self> {
         let described = request.options.machine.as_deref().map(Described::load).transpose()?;
-        Ok(Self { described, inventory: None, topology: None, listing: None })
+        Ok(Self { described, inventory: None, dismissed: None, topology: None, listing: None })
     }
 
     pub fn namespace(&self) -> Option<u64> {
@@ -147,8 +149,16 @@ impl Hardware {
         }
     }
 
-    /// Ends the driver's child.
+    /// The driver's child takes some milliseconds to die, which it can spend while the launch claims.
+    pub fn dismiss(&mut self) {
+        if let Some(inventory) = self.inventory.take() {
+            inventory.dismiss();
+            self.dismissed = Some(inventory);
+        }
+    }
+
+    /// Leaves no child of the driver's.
     pub fn rest(&mut self) -> Result<()> {
-        self.inventory.take().map_or(Ok(()), Inventory::end)
+        [self.dismissed.take(), self.inventory.take()].into_iter().flatten().try_for_each(Inventory::end)
     }
 }

@@ -79,6 +79,10 @@ impl Inventory {
         if gpu.answers() { self.session.ask(&Question::NearCpus(gpu.index), vigil) } else { Ok(Vec::new()) }
     }
 
+    pub fn dismiss(&self) {
+        self.session.dismiss();
+    }
+
     pub fn end(mut self) -> Result<()> {
         self.session.end().map(drop)
     }

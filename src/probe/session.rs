@@ -90,6 +90,11 @@ impl<Question: Serialize + DeserializeOwned> Session<Question> {
         }
     }
 
+    /// Lets the child begin to die, and leaves the reaping to `end`.
+    pub fn dismiss(&self) {
+        self.child.kill();
+    }
+
     /// The command must not inherit a child, so one that will not die is an error.
     pub fn end(&mut self) -> Result<Option<Signal>> {
         Ok(self.child.end().map_err(DriverError::Unkillable)?)

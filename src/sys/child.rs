@@ -47,10 +47,17 @@ impl Child {
         }
     }
 
+    /// Does not wait for it to die.
+    pub fn kill(&self) {
+        if let Some(pid) = self.pid {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
+    }
+
     /// Kills and reaps it, and says how it ended. The error is the pid of a child that will not die.
     pub fn end(&mut self) -> Result<Option<Signal>, u32> {
+        self.kill();
         let Some(pid) = self.pid.take() else { return Ok(None) };
-        let _ = kill(pid, Signal::SIGKILL);
         let (deadline, ended) = (Instant::now() + DYING_TIME, super::pidfd(pid.as_raw() as u32));
         loop {
             match waitpid(pid, Some(WaitPidFlag::WNOHANG)) {
