@@ -71,6 +71,8 @@ pub enum Error {
     },
     /// A signal asked gpuwrap to end, and does so once it has tidied up.
     Interrupted,
+    /// Another rank has taken over the claim for the group, and this one is to join it.
+    Superseded,
     /// Another rank, or the report, has said why.
     Reported(u8),
 }

@@ -106,19 +106,14 @@ pub fn obtain(request: &mut Request, tenure: &Tenure, vigil: &mut Vigil) -> Resu
     }
     let held = match ranks::group_key(request, &mut site)? {
         Some(key) => ranks::obtain(request, &mut site, tenure, &key),
-        None => acquire(request, &mut site, tenure, None).and_then(|held| held.ok_or(Error::Interrupted)),
+        None => acquire(request, &mut site, tenure, None),
     };
     site.hardware.rest()?;
     held
 }
 
-/// `None` if `seat` is a group leader's, and another leader has taken over.
-pub fn acquire(
-    request: &mut Request,
-    site: &mut Site,
-    tenure: &Tenure,
-    seat: Option<&Seat>,
-) -> Result<Option<Held>> {
+/// `seat` is a group leader's, which gives up if another takes over.
+pub fn acquire(request: &mut Request, site: &mut Site, tenure: &Tenure, seat: Option<&Seat>) -> Result<Held> {
     let mut waiting = Waiting::new(request, &tenure.program, seat);
     while !seat.is_some_and(Seat::is_superseded) {
         site.vigil.rung = false;
@@ -133,7 +128,7 @@ pub fn acquire(
                 site.forget_passing_failures();
                 continue;
             }
-            _ => return Held::nothing(look.plan).map(Some),
+            _ => return Held::nothing(look.plan),
         };
 
         // A trial keeps the child: without persistence mode, the GPUs would have to start again.
@@ -159,11 +154,11 @@ pub fn acquire(
             {
                 gpu.near_cpus = site.hardware.near_cpus(request, &look.machine, position, site.vigil)?;
             }
-            return Ok(Some(Held { grant, claim: Some(claim), plan: Some(look.plan.verified()) }));
+            return Ok(Held { grant, claim: Some(claim), plan: Some(look.plan.verified()) });
         }
         site.drop_reading();
     }
-    Ok(None)
+    Err(Error::Superseded)
 }
 
 fn still_fits(request: &Request, look: &Look, choice: &Choice, view: &View) -> bool {

@@ -171,7 +171,7 @@ fn try_pairs(mut request: Request) -> Result<Report> {
     let mut site = Site::open(&request, &mut vigil)?;
     let mut machine = site.hardware.read(&request, Depth::Everything, site.vigil)?;
     let tenure = Tenure { program: "gpuwrap".into(), ..Tenure::default() };
-    let held = acquire(&mut request, &mut site, &tenure, None)?.ok_or(Error::Interrupted)?;
+    let held = acquire(&mut request, &mut site, &tenure, None)?;
     site.hardware.add_topology(&request, &mut machine, Some(&site.ledger.directory), site.vigil)?;
     let topology = machine.topology.clone().unwrap_or_default();
     let mut positions: Vec<usize> =

@@ -132,8 +132,7 @@ fn lead(request: &mut Request, site: &mut Site, tenure: &Tenure, seat: &Seat) ->
     let acquired =
         acquire(request, site, &Tenure { kind: Kind::Group, duration: None, ..tenure.clone() }, Some(seat));
     match acquired {
-        Ok(None) => Ok(None),
-        Ok(Some(mut held)) => {
+        Ok(mut held) => {
             let record = held.claim.as_ref().map(Claim::record_name);
             let stands = rule(
                 request,
@@ -147,7 +146,7 @@ fn lead(request: &mut Request, site: &mut Site, tenure: &Tenure, seat: &Seat) ->
             Ok(stands.then_some(held))
         }
         Err(Error::Interrupted) => Err(Error::Interrupted),
-        Err(_) if seat.is_superseded() => Ok(None),
+        Err(error) if matches!(error, Error::Superseded) || seat.is_superseded() => Ok(None),
         Err(error) => {
             refuse(request, site, seat, &error);
             Err(Error::Reported(error.status()))

@@ -41,6 +41,8 @@ pub struct Site<'a> {
 
 struct Reading {
     machine: Machine,
+    /// The UUIDs in CUDA's own order, if the inherited mask counts in it.
+    cuda_order: Option<Vec<String>>,
     taken: Instant,
     /// Every lease seen from just before the reading on. Once one ends, the reading is out of date.
     leases: HashSet<String>,
@@ -94,11 +96,13 @@ impl<'a> Site<'a> {
         }
     }
 
-    fn reading(&mut self, request: &Request) -> Result<Reading> {
+    fn reading(&mut self, request: &mut Request) -> Result<Reading> {
         if let Some(reading) = self.reading.take().filter(|reading| reading.taken.elapsed() < READING_LIFE) {
             return Ok(reading);
         }
         let view = self.ledger.read()?;
+        // First, since what is asked of the driver depends on the variables.
+        scope::forget_ended_reservations(&mut request.env, &view.leases);
         let whole =
             Scope::of(request, &view.leases).rivals.into_iter().filter(|lease| lease.budgets.is_empty());
         let held = whole.flat_map(|lease| lease.uuids.clone()).collect();
@@ -107,7 +111,9 @@ impl<'a> Site<'a> {
             Err(Error::Driver(error)) if error.is_absence() && request.count().min == 0 => Machine::default(),
             machine => machine?,
         };
-        Ok(Reading { machine, taken: Instant::now(), leases: view.lease_ids() })
+        let taken = Instant::now();
+        let cuda_order = self.hardware.cuda_order(request, &machine, self.vigil)?;
+        Ok(Reading { machine, cuda_order, taken, leases: view.lease_ids() })
     }
 
     /// For a claim, the look holds the mutex if it could get it.
@@ -121,10 +127,8 @@ impl<'a> Site<'a> {
                 continue;
             }
             reading.leases = leases;
-            scope::forget_ended_reservations(&mut request.env, &view.leases);
             let (directory, machine) = (self.ledger.directory.clone(), &mut reading.machine);
             owners::trace(machine, &view, &directory.processes, false);
-            let cuda_order = self.hardware.cuda_order(request, machine, self.vigil)?;
 
             let scope = Scope::of(request, &view.leases);
             let (chain, waiters) = (scope.chain.clone(), self.ledger.waiters(&view, scope.key()));
@@ -141,7 +145,7 @@ impl<'a> Site<'a> {
             let known = Known {
                 kept: &survey.kept,
                 failures: &self.failures,
-                cuda_order: cuda_order.as_deref(),
+                cuda_order: reading.cuda_order.as_deref(),
                 explain,
             };
             let plan = decide::plan(request, &situation, known);

@@ -27,7 +27,7 @@ pub fn message(error: &Error, viewer: Viewer) -> Option<String> {
         }
         Error::Refused { refusal, waited } => refusal::text(refusal, *waited, viewer),
         Error::Exec { program, cause } => format!("cannot run {}: {}", quoted(program), exec(program, cause)),
-        Error::Interrupted | Error::Reported(_) => return None,
+        Error::Interrupted | Error::Superseded | Error::Reported(_) => return None,
     })
 }
 
