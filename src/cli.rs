@@ -1,6 +1,8 @@
 //! The command line: what was typed, checked with no look at the machine.
 #![forbid(unsafe_code)]
 
+mod completions;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -298,9 +300,11 @@ pub fn parse(arguments: &[OsString]) -> Result<Invocation> {
             log: matches.get_one("log").cloned(),
         },
         "snapshot" => Action::Snapshot,
-        "completions" => Action::Print(completions(
-            text("shell").and_then(|shell| shell.parse().ok()).unwrap_or(Shell::Bash),
-        )),
+        "completions" => {
+            let shell = text("shell").and_then(|shell| shell.parse().ok()).unwrap_or(Shell::Bash);
+            // With the program as an argument, zsh would take a subcommand for it.
+            Action::Print(completions::script(shell, without_program()))
+        }
         _ if program().is_empty() => {
             return Err(Error::Misuse(
                 "no command was given; write gpuwrap [OPTIONS] -- COMMAND, or see gpuwrap -h".into(),
@@ -309,47 +313,4 @@ pub fn parse(arguments: &[OsString]) -> Result<Invocation> {
         _ => Action::Launch { command: program() },
     };
     Ok(Invocation { action, flags: settings(matches)? })
-}
-
-// clap completes only gpuwrap's own words. After `--`, these hand over to the command's completion.
-const BASH_HANDOVER: &str = r#"
-    local at
-    for ((at = 1; at < COMP_CWORD; at++)); do
-        [[ ${COMP_WORDS[at]} == -- ]] || continue
-        if declare -F _command_offset >/dev/null; then
-            _command_offset $((at + 1))
-        elif ((at + 1 == COMP_CWORD)); then
-            mapfile -t COMPREPLY < <(compgen -c -- "$2")
-        fi
-        return
-    done"#;
-const ZSH_HANDOVER: &str = "
-    local at=${words[(i)--]}
-    if (( at < CURRENT )); then
-        shift $at words
-        (( CURRENT -= at ))
-        _normal
-        return
-    fi";
-const FISH_HANDOVER: &str = r#"
-function __fish_gpuwrap_command
-    set -l words (commandline -opc | string escape) (commandline -ct)
-    set -e words[1..(contains -i -- -- $words)]
-    complete -C "$words"
-end
-complete -c gpuwrap -n 'contains -- -- (commandline -opc)' -f -a '(__fish_gpuwrap_command)'
-"#;
-
-fn completions(shell: Shell) -> String {
-    let mut script = Vec::new();
-    // With the program as an argument, zsh would take a subcommand for it.
-    clap_complete::generate(shell, &mut without_program(), "gpuwrap", &mut script);
-    let script = String::from_utf8_lossy(&script);
-    let start_with = |code| script.replacen("_gpuwrap() {", &format!("_gpuwrap() {{{code}"), 1);
-    match shell {
-        // argparse fails on an option that still lacks its value, and clap would then offer nothing.
-        Shell::Fish => script.replacen("or return\n", "or return 0\n", 1) + FISH_HANDOVER,
-        Shell::Zsh => start_with(ZSH_HANDOVER),
-        _ => start_with(BASH_HANDOVER),
-    }
 }

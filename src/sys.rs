@@ -12,6 +12,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::stat::Mode;
 
 use crate::model::units::Timestamp;
@@ -66,6 +67,11 @@ pub fn pidfd(pid: u32) -> nix::Result<OwnedFd> {
     let raw = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
     // SAFETY: the call returned a new descriptor that nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(raw as RawFd) })
+}
+
+/// Whether the descriptor becomes readable, or breaks, within that many milliseconds.
+pub fn is_ready(file: impl AsFd, patience: u8) -> bool {
+    poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], patience) == Ok(1)
 }
 
 /// Bytes written to a FIFO and not yet read.

@@ -2,11 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
@@ -181,7 +179,7 @@ impl Processes {
 /// For a process that `/proc` hides. A signal finds a zombie too, so it is only the fallback.
 fn lives_unseen(pid: u32) -> bool {
     match sys::pidfd(pid) {
-        Ok(process) => poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], 0u8) != Ok(1),
+        Ok(process) => !sys::is_ready(process, 0),
         Err(_) => kill(Pid::from_raw(pid as i32), None) != Err(Errno::ESRCH),
     }
 }

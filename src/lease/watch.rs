@@ -45,16 +45,10 @@ impl Watch {
                 Life::Orphaned | Life::Locked => true,
                 Life::Unwatched => false,
             };
-            let is_waiting = |child: &Child| {
-                nix::poll::poll(
-                    &mut [nix::poll::PollFd::new(child.socket.as_fd(), nix::poll::PollFlags::POLLIN)],
-                    0u8,
-                ) == Ok(0)
-            };
             let child = needs_lock.then(|| {
                 earlier
                     .remove(&origin)
-                    .filter(is_waiting)
+                    .filter(|child| !sys::is_ready(&child.socket, 0))
                     .or_else(|| await_lock(directory, origin, life, &mut self.missed))
             });
             self.locks.extend(child.flatten().map(|child| (origin, child)));

@@ -160,6 +160,13 @@ impl Machine {
         self.gpus.iter().position(|gpu| gpu.uuid == uuid)
     }
 
+    /// The indices of the cards that these devices are on; a card's instances count once.
+    pub fn card_labels(&self, positions: &[usize]) -> Vec<String> {
+        let mut labels: Vec<String> = positions.iter().map(|&at| self.gpus[at].index.to_string()).collect();
+        labels.dedup();
+        labels
+    }
+
     /// Whether CUDA, in PCI order, numbers the GPUs as nvidia-smi does.
     pub fn indices_are_safe(&self) -> bool {
         let plain = |gpu: &Gpu| gpu.answers() && gpu.fault != Some(Fault::Partitioned);

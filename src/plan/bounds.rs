@@ -129,12 +129,8 @@ impl Bounds {
             return Err(bad(Source::Mask, &mask, "it names no GPU that exists".into()));
         }
         // The driver shows a partitioned GPU as one of its instances, which is no misreading.
-        let cards = |gpus: &[usize]| -> Vec<String> {
-            let mut labels: Vec<String> = gpus.iter().map(|&at| machine.gpus[at].index.to_string()).collect();
-            labels.dedup();
-            labels
-        };
-        let (read, driver) = (cards(&meant.gpus), cards(&as_the_driver_reads(&mask, machine, numbering)));
+        let read = machine.card_labels(&meant.gpus);
+        let driver = machine.card_labels(&as_the_driver_reads(&mask, machine, numbering));
         if !meant.missing.is_empty() {
             self.warnings.push(Warning::MaskNamesMissing { mask, missing: meant.missing });
         } else if read != driver {

@@ -10,7 +10,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{OFlag, open};
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
@@ -63,10 +62,7 @@ impl Child {
             match waitpid(pid, Some(WaitPidFlag::WNOHANG)) {
                 Ok(WaitStatus::StillAlive) if Instant::now() > deadline => return Err(pid.as_raw() as u32),
                 Ok(WaitStatus::StillAlive) => match &ended {
-                    Ok(ended) => drop(poll(
-                        &mut [PollFd::new(std::os::fd::AsFd::as_fd(ended), PollFlags::POLLIN)],
-                        100u8,
-                    )),
+                    Ok(ended) => _ = super::is_ready(ended, 100),
                     Err(_) => std::thread::sleep(Duration::from_micros(200)),
                 },
                 Ok(WaitStatus::Signaled(_, signal, _)) => return Ok(Some(signal)),

@@ -1,4 +1,6 @@
+use super::window::{CONTEXT, HEAD};
 use super::*;
+use crate::model::signatures::SIGNATURES;
 
 macro_rules! real {
     ($($file:literal => $name:literal at $line:literal times $count:literal,)*) => {

@@ -64,13 +64,7 @@ pub(super) fn mask(evidence: &Evidence, machine: Option<&Machine>) -> Check {
         machine,
         numbering_under(order.is_none_or(|order| order != "PCI_BUS_ID")),
     );
-    let indices = |positions: &[usize]| {
-        let mut indices: Vec<String> =
-            positions.iter().map(|&at| machine.gpus[at].index.to_string()).collect();
-        indices.dedup();
-        indices
-    };
-    let (read, driver) = (indices(&meant.gpus), indices(&driver));
+    let (read, driver) = (machine.card_labels(&meant.gpus), machine.card_labels(&driver));
     let detail =
         format!("{written}: it means {}, and the driver reads {}", gpu_list(&read), gpu_list(&driver));
     match read == driver && meant.missing.is_empty() {

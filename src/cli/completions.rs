@@ -1,0 +1,46 @@
+//! Completion scripts. clap completes only gpuwrap's own words, so after `--` each script hands
+//! over to the command's completion.
+
+use clap::Command;
+use clap_complete::Shell;
+
+const BASH_HANDOVER: &str = r#"
+    local at
+    for ((at = 1; at < COMP_CWORD; at++)); do
+        [[ ${COMP_WORDS[at]} == -- ]] || continue
+        if declare -F _command_offset >/dev/null; then
+            _command_offset $((at + 1))
+        elif ((at + 1 == COMP_CWORD)); then
+            mapfile -t COMPREPLY < <(compgen -c -- "$2")
+        fi
+        return
+    done"#;
+const ZSH_HANDOVER: &str = "
+    local at=${words[(i)--]}
+    if (( at < CURRENT )); then
+        shift $at words
+        (( CURRENT -= at ))
+        _normal
+        return
+    fi";
+const FISH_HANDOVER: &str = r#"
+function __fish_gpuwrap_command
+    set -l words (commandline -opc | string escape) (commandline -ct)
+    set -e words[1..(contains -i -- -- $words)]
+    complete -C "$words"
+end
+complete -c gpuwrap -n 'contains -- -- (commandline -opc)' -f -a '(__fish_gpuwrap_command)'
+"#;
+
+pub fn script(shell: Shell, mut command: Command) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "gpuwrap", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    let start_with = |code| script.replacen("_gpuwrap() {", &format!("_gpuwrap() {{{code}"), 1);
+    match shell {
+        // argparse fails on an option that still lacks its value, and clap would then offer nothing.
+        Shell::Fish => script.replacen("or return\n", "or return 0\n", 1) + FISH_HANDOVER,
+        Shell::Zsh => start_with(ZSH_HANDOVER),
+        _ => start_with(BASH_HANDOVER),
+    }
+}
