@@ -136,8 +136,9 @@ fn read_card(device: Device, gpu: &mut Gpu, depth: &Depth, settings: &Settings) 
         gpu.persistence = device.is_persistent().ok();
         gpu.repair_pending = device.has_rows_to_remap() == Ok(true);
     }
-    gpu.fault = health::needs_reset(device)?.then_some(Fault::NeedsReset);
-    if optional(device.is_partitioned())? != Some(true) {
+    let before_ampere = optional(device.is_before_ampere())?;
+    gpu.fault = health::needs_reset(device, before_ampere)?.then_some(Fault::NeedsReset);
+    if before_ampere == Some(true) || optional(device.is_partitioned())? != Some(true) {
         read_use(device, gpu, depth, settings)?;
         return Ok(Vec::new());
     }

@@ -8,8 +8,8 @@ use std::ffi::{c_char, c_ulong};
 
 use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper_sys::bindings::{
-    NvmlLib, nvmlDevice_t, nvmlFieldValue_t, nvmlMemory_t, nvmlMemory_v2_t, nvmlPciInfo_t,
-    nvmlProcessInfo_v2_t, nvmlUtilization_t, nvmlValue_t,
+    NVML_DEVICE_ARCH_AMPERE, NvmlLib, nvmlDevice_t, nvmlFieldValue_t, nvmlMemory_t, nvmlMemory_v2_t,
+    nvmlPciInfo_t, nvmlProcessInfo_v2_t, nvmlUtilization_t, nvmlValue_t,
 };
 
 use crate::error::{DriverError, Library};
@@ -144,9 +144,9 @@ impl Device<'_> {
         number!(self.library, nvmlDeviceGetMinorNumber(self.handle))
     }
 
-    /// It grows with each generation, and is `u32::MAX` for one that the driver does not know.
-    pub fn architecture(self) -> Call<u32> {
-        number!(self.library, nvmlDeviceGetArchitecture(self.handle))
+    /// Ampere brought MIG and the remapping of rows.
+    pub fn is_before_ampere(self) -> Call<bool> {
+        Ok(number!(self.library, nvmlDeviceGetArchitecture(self.handle))? < NVML_DEVICE_ARCH_AMPERE)
     }
 
     pub fn compute_mode(self) -> Call<u32> {
