@@ -48,13 +48,16 @@ pub fn simulated(programs: &Programs) {
     busy.gpus[..7].iter_mut().for_each(|gpu| gpu.processes.push(Process::compute(40_000)));
     for (what, machine, options) in [
         ("1 of 2 GPUs", cards(2), ""),
-        ("1 of 16", Machine::k80(16), ""),
+        ("1 of 16", cards(16), ""),
+        ("1 of 16 K80s", Machine::k80(16), ""),
         ("1 of 8, the other 7 in use", busy, ""),
         ("2 of 2, pair cached", Machine::nvlink_pairs(2), "-n 2"),
-        ("8 of 16, pairs cached", Machine::k80(16), "-n 8"),
+        ("8 of 16 K80s, pairs cached", Machine::k80(16), "-n 8"),
     ] {
         against_floor(&Stage::simulated(programs, machine), what, options, ROUNDS);
     }
+    let old = Stage::simulated(programs, Machine::nvswitch(8)).on_driver_470();
+    against_floor(&old, "1 of 8, on driver 470", "", ROUNDS);
 }
 
 /// This process plays the launcher.

@@ -1,7 +1,7 @@
 //! gpuwrap against the floor, interleaved in one run. `docs/performance.md` gives the method.
 //!
 //! `cargo bench` runs every part, and `cargo bench -- PART...` some. With `--from DIR` it takes
-//! `gpuwrap`, `floor` and `driver/` from there, for a machine that has no Rust.
+//! `gpuwrap`, `floor`, `victim`, `driver/` and `driver-470/` from there, for a machine without Rust.
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
 mod launches;
@@ -13,8 +13,9 @@ use stage::Programs;
 
 type Part = (&'static str, fn(&Programs));
 
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 7] = [
     ("real", launches::real),
+    ("real-queue", queue::real),
     ("simulated", launches::simulated),
     ("ranks", launches::ranks),
     ("litter", launches::litter),

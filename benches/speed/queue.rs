@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::{BufRead, BufReader, Write, pipe};
+use std::io::{BufRead, BufReader, pipe};
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -13,30 +13,39 @@ const HAND_OVERS: usize = 21;
 /// Long enough for the queue to come to rest.
 const JOB_TIME: Duration = Duration::from_millis(400);
 const IDLE_TIME: Duration = Duration::from_secs(10);
-const JOB: [&str; 3] = ["sh", "-c", "echo $$; read line"];
+/// Prints its pid, and then the program after it takes memory on the GPU and prints a line too.
+const JOB: [&str; 3] = ["sh", "-c", "echo $$; exec \"$0\" --alloc 10000 --hold"];
 
 pub fn run(programs: &Programs) {
     for waiters in [40, 200, 400, 2000] {
-        measure(&Stage::simulated(programs, cards(1)), "simulated", waiters);
-    }
-    for waiters in [40, 400] {
-        if let Some(stage) = Stage::real(programs) {
-            measure(&stage, "real", waiters);
-        }
+        measure(&Stage::simulated(programs, cards(1)), waiters);
     }
 }
 
-fn measure(stage: &Stage, driver: &str, waiters: usize) {
-    // Only the running job reads the one pipe and writes the other.
-    let ((input, mut feed), (started, output), (said, errors)) =
+pub fn real(programs: &Programs) {
+    for waiters in [40, 400] {
+        let Some(stage) = Stage::real(programs) else { return println!("  no NVIDIA driver here") };
+        measure(&stage, waiters);
+    }
+}
+
+fn measure(stage: &Stage, waiters: usize) {
+    // Only the running job writes to the second pipe, and it runs until the first closes.
+    let ((input, _open), (started, output), (said, errors)) =
         (pipe().unwrap(), pipe().unwrap(), pipe().unwrap());
     let (mut started, mut said) = (BufReader::new(started).lines(), BufReader::new(said).lines());
-    let mut next_job = || started.next().unwrap().unwrap().parse::<u32>().unwrap();
+    let mut next_job = |since: Instant| {
+        let pid = started.next().unwrap().unwrap().parse::<u32>().unwrap();
+        let gap = milliseconds(since);
+        started.next().unwrap().unwrap();
+        (pid, gap)
+    };
     let mut jobs: HashMap<u32, Child> = HashMap::new();
     for _ in 0..=waiters + HAND_OVERS / 2 {
         let mut launch = stage.gpuwrap("-d 0");
         launch
             .args(JOB)
+            .arg(stage.victim())
             .stdin(input.try_clone().unwrap())
             .stdout(output.try_clone().unwrap())
             .stderr(errors.try_clone().unwrap());
@@ -44,7 +53,7 @@ fn measure(stage: &Stage, driver: &str, waiters: usize) {
         jobs.insert(job.id(), job);
         said.next().unwrap().unwrap();
     }
-    let mut running = next_job();
+    let (mut running, _) = next_job(Instant::now());
 
     sleep(JOB_TIME);
     let (cpu_before, start) = (cpu_seconds(&jobs), Instant::now());
@@ -57,18 +66,20 @@ fn measure(stage: &Stage, driver: &str, waiters: usize) {
 
     let (mut gaps, mut floors) = (Vec::new(), Vec::new());
     for _ in 0..HAND_OVERS {
-        floors.push(until_output(stage.floor().args(JOB)));
-        let start = Instant::now();
-        feed.write_all(b"\n").unwrap();
-        let ended = std::mem::replace(&mut running, next_job());
-        gaps.push(milliseconds(start));
-        jobs.remove(&ended).unwrap().wait().unwrap();
+        floors.push(until_output(stage.floor().args(["sh", "-c", "echo $$"])));
+        let mut ended = jobs.remove(&running).unwrap();
+        ended.kill().unwrap();
+        // A killed job's memory is back at the moment that it can be reaped.
+        ended.wait().unwrap();
+        let (next, gap) = next_job(Instant::now());
+        running = next;
+        gaps.push(gap);
         sleep(JOB_TIME);
     }
     jobs.values_mut().for_each(|job| job.kill().unwrap());
     jobs.into_values().for_each(|mut job| drop(job.wait()));
 
-    show_ratio(&format!("gap between jobs, {waiters} waiting, {driver}"), median(gaps), median(floors));
+    show_ratio(&format!("gap between jobs, {waiters} waiting"), median(gaps), median(floors));
     println!(
         "    idle: {:.2}% of a core together; each at most {private:.1} MiB private, {peak:.1} MiB at its peak",
         load * 100.0
@@ -77,7 +88,7 @@ fn measure(stage: &Stage, driver: &str, waiters: usize) {
 
 fn until_output(command: &mut Command) -> f64 {
     let start = Instant::now();
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
     BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
     let taken = milliseconds(start);
     child.wait().unwrap();

@@ -11,7 +11,9 @@ use tempfile::TempDir;
 pub struct Programs {
     gpuwrap: PathBuf,
     floor: PathBuf,
+    victim: PathBuf,
     driver: PathBuf,
+    driver_470: PathBuf,
 }
 
 impl Programs {
@@ -20,28 +22,32 @@ impl Programs {
         Self {
             gpuwrap: env!("CARGO_BIN_EXE_gpuwrap").into(),
             floor: built.floor.clone(),
+            victim: built.victim.clone(),
             driver: built.driver.clone(),
+            driver_470: built.driver_470.clone(),
         }
     }
 
     pub fn in_directory(directory: &Path) -> Self {
-        let [gpuwrap, floor, driver] =
-            ["gpuwrap", "floor", "driver"].map(|name| directory.join(name).canonicalize().unwrap());
-        Self { gpuwrap, floor, driver }
+        let directory = directory.canonicalize().unwrap();
+        let [gpuwrap, floor, victim, driver, driver_470] =
+            ["gpuwrap", "floor", "victim", "driver", "driver-470"].map(|name| directory.join(name));
+        Self { gpuwrap, floor, victim, driver, driver_470 }
     }
 }
 
 pub struct Stage<'a> {
     programs: &'a Programs,
     directory: TempDir,
-    simulated: bool,
+    /// The simulated one's directory.
+    driver: Option<&'a Path>,
 }
 
 impl<'a> Stage<'a> {
     /// `None` without a real driver.
     pub fn real(programs: &'a Programs) -> Option<Self> {
         // Where the leases lie by default.
-        let stage = Self { programs, directory: tempfile::tempdir_in("/var/tmp").unwrap(), simulated: false };
+        let stage = Self { programs, directory: tempfile::tempdir_in("/var/tmp").unwrap(), driver: None };
         stage.floor().arg("true").stderr(Stdio::null()).status().unwrap().success().then_some(stage)
     }
 
@@ -49,7 +55,11 @@ impl<'a> Stage<'a> {
     pub fn simulated(programs: &'a Programs, machine: Machine) -> Self {
         let directory = tempfile::tempdir_in("/var/tmp").unwrap();
         Machine { costs: true, ..machine }.install(directory.path());
-        Self { programs, directory, simulated: true }
+        Self { programs, directory, driver: Some(&programs.driver) }
+    }
+
+    pub fn on_driver_470(self) -> Self {
+        Self { driver: Some(&self.programs.driver_470), ..self }
     }
 
     pub fn leases(&self) -> PathBuf {
@@ -59,10 +69,10 @@ impl<'a> Stage<'a> {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env("GPUWRAP_STATE_DIR", self.leases()).env("XDG_CONFIG_HOME", self.directory.path());
-        if self.simulated {
+        if let Some(driver) = self.driver {
             command
                 .env("GPUSIM_DIR", self.directory.path())
-                .env("LD_LIBRARY_PATH", &self.programs.driver)
+                .env("LD_LIBRARY_PATH", driver)
                 .env_remove("CUDA_VISIBLE_DEVICES");
         }
         command
@@ -70,6 +80,10 @@ impl<'a> Stage<'a> {
 
     pub fn floor(&self) -> Command {
         self.command(&self.programs.floor)
+    }
+
+    pub fn victim(&self) -> &Path {
+        &self.programs.victim
     }
 
     /// With options that are split at blanks.
