@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::ops::Range;
 
 use crate::model::machine::MAX_DEVICES;
-use crate::model::text::{join, printable, quoted};
+use crate::model::text::{join, printable, quoted, shortened};
 
 /// The words that may stand before a number, as in `cuda:5`.
 const DEVICE_WORDS: [&str; 3] = ["cuda", "gpu", "device"];
@@ -59,17 +59,13 @@ fn uses(command: &[OsString], flags: &[String], base: usize) -> Result<Vec<Use>,
                     quoted(&value)
                 )
             })?;
-            let is_number = |at: usize| {
-                command
-                    .get(at)
-                    .and_then(|word| word.to_str())
-                    .is_some_and(|word| word.parse::<usize>().is_ok())
-            };
-            if holder > at && is_number(holder) && is_number(holder + 1) {
+            let next = command.get(holder + 1).and_then(|word| word.to_str()).and_then(entry_prefix);
+            if holder > at && next.is_some() && next == entry_prefix(&value) {
                 return Err(format!(
-                    "a second number follows the command's {0} {value}; join GPUs with commas, or write \
-                     {0}={value} if it is not one",
-                    printable(flag)
+                    "a second number follows the command's {0} {1}; join GPUs with commas, or write \
+                     {0}={1} if it is not one",
+                    printable(flag),
+                    shortened(&value)
                 ));
             }
             numbers += pieces.iter().map(|piece| piece.gpus().count()).sum::<usize>();
@@ -84,6 +80,14 @@ fn uses(command: &[OsString], flags: &[String], base: usize) -> Result<Vec<Use>,
         }
     }
     Ok(found)
+}
+
+/// What stands before the word's only number or range: nothing in `4-5`, `cuda:` in `cuda:5`.
+/// A program that takes its GPUs in several words writes them all alike.
+fn entry_prefix(word: &str) -> Option<&str> {
+    let (prefix, entry) = word.split_at(word.find(|c: char| c.is_ascii_digit())?);
+    let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
+    [first, last].iter().all(|number| number.parse::<usize>().is_ok()).then_some(prefix)
 }
 
 fn pieces(value: &str, base: usize) -> Option<Vec<Piece>> {
@@ -170,6 +174,20 @@ mod tests {
             assert_eq!(remap(flag, base, line), Ok((Some(named), rewritten.into())));
         }
         assert_eq!(remap("-gpu", 0, "th -gpus 3"), Ok((None, "th -gpus 3".into())));
+    }
+
+    #[test]
+    fn gpus_in_several_words_are_refused_since_the_rest_would_keep_their_numbers() {
+        for value in ["5 6", "7-7 9", "4-5 7", "2 4-5", "cuda:5 cuda:6"] {
+            assert!(remap("-g", 0, &format!("p -g {value}")).unwrap_err().contains("a second"), "{value}");
+        }
+        for (line, rewritten) in [
+            ("p -g 5,6 7", "p -g 0,1 7"),
+            ("p -g 5 -1", "p -g 0 -1"),
+            ("p -g 5 2026-12-25", "p -g 0 2026-12-25"),
+        ] {
+            assert_eq!(remap("-g", 0, line).unwrap().1, rewritten);
+        }
     }
 
     #[test]
