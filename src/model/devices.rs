@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use super::machine::{Fault, Gpu, MAX_DEVICES, Machine};
 use super::text::quoted;
+use super::units::parse_range;
 
 const MAX_LIST_BYTES: usize = 64 << 10;
 const MAX_ENTRIES: usize = 4 * MAX_DEVICES;
@@ -129,8 +130,7 @@ fn read_word(word: &str) -> Option<Vec<Entry>> {
     if let Some((index, slot)) = word.split_once(':') {
         return Some(vec![Entry::Instance { index: number(index)?, slot: number(slot)? }]);
     }
-    let (first, last) = word.split_once('-').unwrap_or((word, word));
-    let (first, last) = (number(first)?, number(last)?);
+    let (first, last) = parse_range(word)?;
     (first <= last && last - first < MAX_ENTRIES).then(|| (first..=last).map(Entry::Index).collect())
 }
 

@@ -127,6 +127,12 @@ pub fn parse_number(text: &str, least: usize) -> Result<usize, String> {
         .ok_or_else(|| format!("write a whole number from {least} to {MAX_COUNT}"))
 }
 
+/// The two ends of `4-7`, in the order written. A lone number is both.
+pub fn parse_range(text: &str) -> Option<(usize, usize)> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    Some((first.parse().ok()?, last.parse().ok()?))
+}
+
 /// How many GPUs a process wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::model::machine::MAX_DEVICES;
 use crate::model::text::{join, printable, quoted, shortened};
+use crate::model::units::parse_range;
 
 /// The words that may stand before a number, as in `cuda:5`.
 const DEVICE_WORDS: [&str; 3] = ["cuda", "gpu", "device"];
@@ -86,8 +87,7 @@ fn uses(command: &[OsString], flags: &[String], base: usize) -> Result<Vec<Use>,
 /// A program that takes its GPUs in several words writes them all alike.
 fn entry_prefix(word: &str) -> Option<&str> {
     let (prefix, entry) = word.split_at(word.find(|c: char| c.is_ascii_digit())?);
-    let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
-    [first, last].iter().all(|number| number.parse::<usize>().is_ok()).then_some(prefix)
+    parse_range(entry).map(|_| prefix)
 }
 
 fn pieces(value: &str, base: usize) -> Option<Vec<Piece>> {
@@ -96,10 +96,9 @@ fn pieces(value: &str, base: usize) -> Option<Vec<Piece>> {
     for run in value.as_bytes().chunk_by(|a, b| is_number(a) == is_number(b)) {
         let text = std::str::from_utf8(run).ok()?;
         if is_number(&run[0]) {
-            let (first, last) = text.split_once('-').unwrap_or((text, text));
-            let [first, last] = [first, last].map(|number| number.parse::<usize>().ok()?.checked_sub(base));
-            let (first, last) =
-                first.zip(last).filter(|&(first, last)| first <= last && last < MAX_DEVICES)?;
+            let (first, last) = parse_range(text)?;
+            let (first, last) = (first.checked_sub(base)?, last.checked_sub(base)?);
+            (first <= last && last < MAX_DEVICES).then_some(())?;
             pieces.push(Piece::Gpus(first..last + 1));
         } else {
             let mut words = text.split(|c: char| c.is_whitespace() || ",;:/[](){}\"'".contains(c));
