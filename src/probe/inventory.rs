@@ -131,12 +131,12 @@ fn read_card(device: Device, gpu: &mut Gpu, depth: &Depth, settings: &Settings) 
         Some(1 | 3) => ComputeMode::Exclusive,
         _ => ComputeMode::Default,
     };
+    let before_ampere = optional(device.is_before_ampere())?;
     if *depth == Depth::Everything {
         gpu.minor = device.minor().ok().map(|minor| minor as usize);
         gpu.persistence = device.is_persistent().ok();
-        gpu.repair_pending = device.has_rows_to_remap() == Ok(true);
+        gpu.repair_pending = before_ampere != Some(true) && device.has_rows_to_remap() == Ok(true);
     }
-    let before_ampere = optional(device.is_before_ampere())?;
     gpu.fault = health::needs_reset(device, before_ampere)?.then_some(Fault::NeedsReset);
     if before_ampere == Some(true) || optional(device.is_partitioned())? != Some(true) {
         read_use(device, gpu, depth, settings)?;
