@@ -19,9 +19,9 @@ fn only(rig: &Rig, prefix: &str) -> PathBuf {
 fn any_umask_leaves_it_open_to_all_and_marked_against_cleaners() {
     let rig = Rig::new(cards(1));
     let launch = format!("umask 077; exec gpuwrap sh -c '{HOLD}'");
-    let mut running = Job::spawn(rig.command("sh").args(["-c", &launch]));
+    let mut running = rig.start_shell(&launch);
     running.line();
-    let mut waiter = Job::spawn(rig.command("sh").args(["-c", &launch]));
+    let mut waiter = rig.start_shell(&launch);
     waiter.says("waiting");
     let mode = |path: PathBuf| fs::metadata(path).unwrap().permissions().mode() & 0o7777;
     assert_eq!(mode(rig.path("state")), 0o777);

@@ -195,8 +195,7 @@ fn driver_470s_reserve_is_not_taken_for_a_context() {
 #[test]
 fn a_launch_does_not_ask_who_uses_a_gpu_that_is_held() {
     let rig = rig(2, |_| {});
-    let mut job = Job::spawn(&mut rig.gpuwrap("victim --hold"));
-    job.line();
+    let _job = rig.victim("", "");
     rig.clear_calls();
     assert_eq!(rig.mask("").ok(), "1");
     assert!(!rig.calls().iter().any(|call| call.contains("Processes") || call.contains("Utilization")));

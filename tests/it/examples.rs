@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use gpusim::Machine;
 use gpuwrap::model::policy::{Owner, Policy};
 
+use crate::rig::parallel::example;
 use crate::rig::{Job, Outcome, Rig, cards};
 use crate::tree;
 
@@ -12,7 +13,7 @@ use crate::tree;
 const STAND_IN: &str = "#!/bin/sh\nvictim >/dev/null && echo \"$CUDA_VISIBLE_DEVICES: $*\"";
 
 fn script(rig: &Rig, name: &str, arguments: &str) -> std::process::Command {
-    let mut command = rig.command(tree::path(&format!("examples/{name}")));
+    let mut command = rig.command(example(name));
     command.args(arguments.split_whitespace());
     command
 }
@@ -81,8 +82,7 @@ fn pytorch_gets_its_room_or_a_diagnosis() {
 fn the_sweep_runs_two_to_a_card_and_finishes() {
     let rig = Rig::new(Machine::new(2, "NVIDIA A10", 24_564));
     rig.script("bin/python", &format!("{STAND_IN}\nflock --shared gate true"));
-    let gate = std::fs::File::open(rig.write("gate", "")).unwrap();
-    let gate = nix::fcntl::Flock::lock(gate, nix::fcntl::FlockArg::LockExclusive).unwrap();
+    let gate = rig.gate("gate");
     let mut sweep = Job::spawn(&mut script(&rig, "sweep.sh", "train.py 1 2 3 4 5 6"));
     let mut runs: Vec<String> = (0..4).map(|_| sweep.line()).collect();
     sweep.says("waiting");

@@ -69,7 +69,7 @@ fn a_waiter_short_of_descriptors_still_gets_its_turn() {
     let rig = Rig::new(cards(12));
     let holders: Vec<Job> = (0..12).map(|gpu| rig.hold("", &gpu.to_string())).collect();
     let script = format!("ulimit -Sn 16; exec gpuwrap -d 11 {MASK}");
-    let mut waiter = Job::spawn(rig.command("sh").args(["-c", &script]));
+    let mut waiter = rig.start_shell(&script);
     waiter.says("waiting");
     drop(holders);
     assert_eq!(waiter.finish().ok(), "11");

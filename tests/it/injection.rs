@@ -42,7 +42,7 @@ impl Traced {
             "exec strace -D -b execve {strace} gpuwrap --verify {verify} \
              sh -c 'echo got GPU $GPUWRAP_INDICES; read line; true' 2>&1"
         );
-        Self { job: Job::spawn(rig.command("sh").args(["-c", &script])), log: Vec::new() }
+        Self { job: rig.start_shell(&script), log: Vec::new() }
     }
 
     fn next(&mut self) -> Event {

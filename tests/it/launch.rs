@@ -20,8 +20,7 @@ fn sixteen_launches_at_one_instant_get_sixteen_gpus() {
     let rig = Rig::new(cards(16));
     for _ in 0..5 {
         let gated = format!("echo ready; read line; exec gpuwrap --no-wait -- sh -c '{HOLD}'");
-        let mut jobs: Vec<Job> =
-            (0..16).map(|_| Job::spawn(rig.command("sh").args(["-c", &gated]))).collect();
+        let mut jobs: Vec<Job> = (0..16).map(|_| rig.start_shell(&gated)).collect();
         jobs.iter_mut().for_each(|job| assert_eq!(job.line(), "ready"));
         jobs.iter_mut().for_each(|job| job.tell("go"));
         assert_eq!(jobs.iter_mut().map(Job::line).collect::<BTreeSet<_>>().len(), 16);

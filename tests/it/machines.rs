@@ -2,7 +2,7 @@
 
 use gpusim::{ComputeMode, Machine, PeerFault, Process};
 
-use crate::rig::{Job, Rig, cards};
+use crate::rig::{Rig, cards};
 
 /// Format 1, as released. It must always open.
 const FORMAT_1: &str = include_str!("../machines/format-1.toml");
@@ -48,8 +48,7 @@ fn a_snapshot_replays_to_the_same_plan() {
 #[test]
 fn a_snapshot_names_no_host_user_or_process() {
     let rig = Rig::new(cards(1));
-    let mut job = Job::spawn(&mut rig.gpuwrap("victim --hold --alloc 777"));
-    job.line();
+    let job = rig.victim("", "--alloc 777");
     let snapshot = rig.run("snapshot").ok().to_string();
     assert!(snapshot.contains("compute = [\"1295MiB\"]"), "{snapshot}");
     let words: Vec<&str> = snapshot.split(|c: char| !c.is_alphanumeric()).collect();

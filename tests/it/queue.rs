@@ -156,7 +156,7 @@ fn a_launch_stopped_at_any_step_of_its_claim_neither_blocks_nor_shares() {
             let rig = Rig::new(cards(2));
             let strace = format!("strace -e trace={call} -e inject={call}:signal=STOP:when={nth}");
             let script = format!("exec {strace} gpuwrap -q sh -c 'echo -n got; {HOLD}' 2>&1");
-            let mut traced = Job::spawn(rig.command("sh").args(["-c", &script]));
+            let mut traced = rig.start_shell(&script);
             let next = |job: &mut Job, words: [&str; 2]| loop {
                 let line = job.line();
                 if words.iter().any(|words| line.contains(words)) {

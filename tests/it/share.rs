@@ -43,7 +43,7 @@ fn launches_at_one_instant_never_overbook_a_card() {
     let rig = Rig::new(cards(1));
     let gated =
         format!("read line; gpuwrap {SHARE} --no-wait sh -c 'echo granted; read line' || echo refused");
-    let mut jobs: Vec<Job> = (0..12).map(|_| Job::spawn(rig.command("sh").args(["-c", &gated]))).collect();
+    let mut jobs: Vec<Job> = (0..12).map(|_| rig.start_shell(&gated)).collect();
     jobs.iter_mut().for_each(|job| job.tell("go"));
     assert_eq!(jobs.iter_mut().map(Job::line).filter(|line| line == "granted").count(), 3);
 }

@@ -82,6 +82,11 @@ fn next(lines: &Receiver<String>) -> Option<String> {
     }
 }
 
+/// See [`Outcome::status`].
+pub fn shell_status(status: std::process::ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap())
+}
+
 impl Job {
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
@@ -134,7 +139,7 @@ impl Job {
     pub fn wait(&mut self) -> i32 {
         let status = self.child.wait().unwrap();
         self.reaped = true;
-        status.code().unwrap_or_else(|| 128 + status.signal().unwrap())
+        shell_status(status)
     }
 
     /// Closes its standard input, and waits until it and all that share its output have ended.

@@ -8,6 +8,7 @@ mod tidy;
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -24,8 +25,7 @@ pub const GPUWRAP: &str = env!("CARGO_BIN_EXE_gpuwrap");
 pub const HOLD: &str = "echo $GPUWRAP_INDICES; read line; true";
 
 pub fn artifacts() -> &'static Artifacts {
-    static BUILT: std::sync::OnceLock<Artifacts> = std::sync::OnceLock::new();
-    BUILT.get_or_init(|| gpusim::build(Profile::Debug).clone())
+    gpusim::build(Profile::Debug)
 }
 
 /// Idle cards of 80 GiB that do not peer.
@@ -33,15 +33,16 @@ pub fn cards(count: usize) -> Machine {
     Machine::new(count, "NVIDIA H100 80GB HBM3", 81_559)
 }
 
+fn say_skipped(test: &str, reason: &str) {
+    // The harness would swallow what `eprintln!` writes.
+    let _ = std::io::stderr().write_all(format!("skipped, since {reason}: {test}\n").as_bytes());
+}
+
 /// Says so, if the test cannot run because it is not root.
 pub fn is_root(test: &str) -> bool {
     let root = nix::unistd::geteuid().is_root();
     if !root {
-        // The harness would swallow what `eprintln!` writes.
-        let _ = std::io::Write::write_all(
-            &mut std::io::stderr(),
-            format!("skipped, since it needs root: {test}\n").as_bytes(),
-        );
+        say_skipped(test, "it needs root");
     }
     root
 }
@@ -136,8 +137,12 @@ impl Rig {
         Outcome::of(&mut self.gpuwrap(arguments))
     }
 
+    pub fn start_shell(&self, script: &str) -> Job {
+        Job::spawn(self.command("sh").args(["-c", script]))
+    }
+
     pub fn shell(&self, script: &str) -> Outcome {
-        Outcome::of(self.command("sh").args(["-c", script]))
+        self.start_shell(script).finish()
     }
 
     /// A launch that prints its mask.

@@ -1,7 +1,7 @@
 //! What tests of ranks need: a gate to hold them at, a network of their own, and their reports.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use nix::fcntl::{Flock, FlockArg};
@@ -42,14 +42,10 @@ impl Rig {
     pub fn gate(&self, name: &str) -> Gate {
         Gate(Flock::lock(File::create(self.path(name)).unwrap(), FlockArg::LockExclusive).unwrap())
     }
-
-    pub fn start_shell(&self, script: &str) -> Job {
-        Job::spawn(self.command("sh").args(["-c", script]))
-    }
 }
 
 pub fn example(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(name)
+    crate::tree::path("examples").join(name)
 }
 
 fn by_rank(output: &str) -> String {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
@@ -29,7 +29,7 @@ pub fn may_unshare(test: &str) -> bool {
     }
     let may = trial().is_ok_and(|output| output.status.success());
     if !may {
-        let _ = writeln!(std::io::stderr(), "skipped, since unshare is not permitted: {test}");
+        super::say_skipped(test, "unshare is not permitted");
     }
     may
 }
@@ -161,8 +161,7 @@ impl Terminal {
     #[track_caller]
     pub fn finish(mut self) -> (i32, String) {
         while self.read() {}
-        let status = self.child.wait().unwrap();
-        let status = status.code().unwrap_or_else(|| 128 + status.signal().unwrap());
+        let status = super::job::shell_status(self.child.wait().unwrap());
         (status, String::from_utf8_lossy(&self.unread).into())
     }
 }
