@@ -2,7 +2,7 @@
 """Checks and measures `--measure`, `--mem auto` and `--retry`: `python3 tests/gpu/measure.py [CHECK...]`.
 
 It needs gpuwrap and nvidia-cuda-mps-control on PATH, an idle GPU 0 of 80 GB or more, PyTorch and JAX.
-Run it as an ordinary user. `seeds` takes about three minutes, `grid` five, and the others together three.
+Run it as an ordinary user. `seeds` takes up to four minutes, `grid` seven, and the others together three.
 It kills nothing that is on the GPU, and starts no step that could end after MEASURE_SECONDS (default 900).
 """
 

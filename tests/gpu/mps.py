@@ -219,7 +219,7 @@ def cap() -> str:
 def outliving() -> str:
     client = start(*WRAP, *PYTHON, LATE_CONTEXT)
     assert line(client) == "0"
-    run("gpuwrap", "release", report("status")["leases"][0]["id"])
+    run("gpuwrap", "release", "--force", report("status")["leases"][0]["id"])
     time.sleep(1.5)
     assert finish(client)[0] == "0\n"
     return "a client with no lease and no context kept its daemon"
@@ -305,6 +305,8 @@ def joining(rounds: int = 60) -> str:
         return (time.perf_counter() - began) * 1000
 
     without = [word for word in WRAP if word != "--mps"]
+    # This launch pays for the trial, which the timed ones then skip.
+    launch(without)
     alone, first = launch(without), launch(WRAP)
     holder = start(*WRAP, *PYTHON, LATE_CONTEXT)
     assert line(holder) == "0"
