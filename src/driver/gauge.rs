@@ -18,7 +18,7 @@ const LOAD_WINDOW_MICROS: u64 = 1_000_000;
 /// A gauge reads one of the job's GPUs. A query that fails leaves its figure unknown.
 pub struct Gauge<'a> {
     device: Option<Device<'a>>,
-    pub is_shared: bool,
+    pub gpu: WatchedGpu,
 }
 
 /// `body` runs in the child, with a gauge for each GPU. The caller keeps the deadline: it must kill a
@@ -29,7 +29,7 @@ pub fn start(gpus: &[WatchedGpu], body: impl FnOnce(&[Gauge], UnixStream)) -> io
         let minors: Option<Vec<usize>> = gpus.iter().map(|gpu| gpu.minor).collect();
         let is_fenced = minors.clone().is_some_and(|minors| Fence { minors }.try_enter().is_ok());
         let Ok(nvml) = Nvml::load() else { return };
-        let gauge = |gpu: &WatchedGpu| Gauge { device: find(&nvml, gpu), is_shared: gpu.is_shared };
+        let gauge = |gpu: &WatchedGpu| Gauge { device: find(&nvml, gpu), gpu: gpu.clone() };
         let gauges: Vec<Gauge> = gpus.iter().map(gauge).collect();
         if let Some(minors) = minors
             && !is_fenced
@@ -68,7 +68,7 @@ impl Gauge<'_> {
     pub fn load(&self) -> Load {
         let Some(device) = self.device else { return Load::default() };
         let total = device.utilization().ok();
-        if !self.is_shared || total.is_none_or(|percent| percent == 0) {
+        if !self.gpu.is_shared || total.is_none_or(|percent| percent == 0) {
             return Load { total, by_process: None };
         }
         let by_process = device.utilization_by_process(sys::now().saturating_sub(LOAD_WINDOW_MICROS));

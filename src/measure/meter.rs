@@ -26,6 +26,8 @@ pub struct WatchedGpu {
 pub enum Belonging {
     Job,
     MpsServer,
+    /// The process runs under another lease on a GPU that the job shares.
+    Neighbour,
     Other,
     /// The pid means nothing in this PID namespace, so the process may be the job's.
     Unknown,
@@ -71,7 +73,7 @@ pub struct Figures {
     pub peak: Option<u64>,
     /// This is the load in percent, as the mean over the job's time and its GPUs.
     pub busy: Option<u32>,
-    /// This is the last process that came onto a GPU that the job held whole, and was not the job's.
+    /// This is the last process that came onto one of the job's GPUs, and was neither its own nor a neighbour's.
     pub outsider: Option<Outsider>,
     /// These are the pids that were on the job's GPUs before it started.
     pub residents: Vec<u32>,
@@ -157,11 +159,10 @@ impl Meter {
         };
         let is_load_known = known > 0 && hidden * HIDDEN_LOADS_ONE_IN <= known + hidden;
         let mean_load = || ((self.load_sum + known / 2) / known) as u32;
-        let mut held_whole = self.gpus.iter().filter(|meter| !meter.gpu.is_shared);
         Figures {
             peak,
             busy: if is_load_known { Some(mean_load()) } else { None },
-            outsider: held_whole.find_map(|meter| meter.outsider.clone()),
+            outsider: self.gpus.iter().find_map(|meter| meter.outsider.clone()),
             residents: self.gpus.iter().flat_map(|meter| meter.residents.iter().flatten()).copied().collect(),
         }
     }
@@ -191,8 +192,8 @@ impl GpuMeter {
             let is_anothers = match process.belonging {
                 Belonging::Other => true,
                 // Once the list has shown the job's own processes, it is known to use this namespace's pids.
-                Belonging::Unknown => self.listed_peak.is_some(),
-                Belonging::Job | Belonging::MpsServer => false,
+                Belonging::Unknown => self.listed_peak.is_some() && !self.gpu.is_shared,
+                Belonging::Job | Belonging::MpsServer | Belonging::Neighbour => false,
             };
             let is_resident = self.residents.as_ref().is_some_and(|pids| pids.contains(&process.pid));
             is_anothers && !process.graphics && !is_resident
@@ -233,7 +234,7 @@ fn own_load(gpu: &WatchedGpu, Sample { processes, memory, .. }: &Sample, load: &
     // In a PID namespace the list may lack a neighbour, which then shows only by its memory.
     let listed = processes.iter().filter_map(|process| process.memory).fold(0, u64::saturating_add);
     let has_unlisted = memory.is_some_and(|memory| memory.used.saturating_sub(listed) >= TRACE_OF_A_CONTEXT);
-    if !has(Belonging::Other) && !has(Belonging::Unknown) && !has_unlisted {
+    if ![Belonging::Neighbour, Belonging::Other, Belonging::Unknown].into_iter().any(has) && !has_unlisted {
         return OwnLoad::Percent(total);
     }
     let Some(parts) = &load.by_process else { return OwnLoad::Hidden };

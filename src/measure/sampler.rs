@@ -17,6 +17,8 @@ use crate::driver::gauge::Gauge;
 use crate::launch::request::Request;
 use crate::lease::claim::Claim;
 use crate::lease::directory::Directory;
+use crate::lease::ledger::Ledger;
+use crate::lease::owners;
 use crate::lease::record::Lease;
 use crate::machine::{GpuProcess, MPS_SERVER};
 use crate::measure::history::journal;
@@ -145,7 +147,7 @@ fn sample(gauges: &[Gauge], mut meter: Meter, mut tracer: Tracer, claim: &Claim,
     let (began, mut sent) = (Instant::now(), None);
     let (mut next_load, mut was_idle) = (began, false);
     let load_interval =
-        if gauges.iter().any(|gauge| gauge.is_shared) { SHARED_LOAD_INTERVAL } else { LOAD_INTERVAL };
+        if gauges.iter().any(|gauge| gauge.gpu.is_shared) { SHARED_LOAD_INTERVAL } else { LOAD_INTERVAL };
     loop {
         let now = Instant::now();
         let reads_load = now >= next_load;
@@ -153,7 +155,11 @@ fn sample(gauges: &[Gauge], mut meter: Meter, mut tracer: Tracer, claim: &Claim,
             next_load = now + load_interval;
         }
         let look_at = |gauge: &Gauge| Sample {
-            processes: gauge.processes().iter().map(|process| tracer.trace(process)).collect(),
+            processes: gauge
+                .processes()
+                .iter()
+                .map(|process| tracer.trace(process, &gauge.gpu, claim))
+                .collect(),
             memory: gauge.memory(),
             load: if reads_load { Some(gauge.load()) } else { None },
         };
@@ -199,12 +205,14 @@ impl Tracer {
         Self { processes, parent: std::process::id(), job_start, known: HashMap::new() }
     }
 
-    fn trace(&mut self, &GpuProcess { pid, memory, graphics, .. }: &GpuProcess) -> SampledProcess {
+    fn trace(&mut self, process: &GpuProcess, gpu: &WatchedGpu, claim: &Claim) -> SampledProcess {
+        let &GpuProcess { pid, memory, graphics, .. } = process;
         let Self { processes, parent, job_start, known } = self;
         let is_root_of_job = |stat: Stat| stat.parent == *parent && stat.start >= *job_start;
         let belonging = |stat: Option<&Stat>| match stat {
             Some(stat) if stat.name.starts_with(MPS_SERVER) => Belonging::MpsServer,
             Some(_) if processes.lineage(pid).any(is_root_of_job) => Belonging::Job,
+            Some(_) if gpu.is_shared && has_lease(process, gpu, claim) => Belonging::Neighbour,
             Some(_) => Belonging::Other,
             // Under hidepid, `/proc` shows only the user's own processes.
             None if pid != 0 && processes.sees_all() => Belonging::Other,
@@ -222,4 +230,13 @@ impl Tracer {
         let listed = || samples.iter().flat_map(|sample| &sample.processes);
         self.known.retain(|pid, _| listed().any(|process| process.pid == *pid));
     }
+}
+
+/// If the leases cannot be read, the process counts as having one, so that no neighbour is blamed.
+fn has_lease(process: &GpuProcess, gpu: &WatchedGpu, claim: &Claim) -> bool {
+    let Ok(mut ledger) = Ledger::open(claim.directory.location.clone()) else { return true };
+    let Ok(snapshot) = ledger.read() else { return true };
+    let mut traced = [process.clone()];
+    owners::trace_on(&gpu.uuid, &mut traced, &snapshot, &ledger.directory.processes);
+    traced[0].lease.is_some()
 }

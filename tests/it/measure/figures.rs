@@ -153,3 +153,25 @@ fn a_job_that_has_held_memory_for_an_hour_without_work_is_a_problem() {
     eventually(|| fs::metadata(&mark).is_err());
     assert_eq!((rig.files("idle.").len(), &rig.json("status")["problems"]), (0, &json!([])));
 }
+
+#[test]
+fn a_sharing_job_that_fails_names_an_outside_process_and_never_a_neighbour() {
+    for has_outsider in [false, true] {
+        let mut rig = rig(cards(1));
+        let script = "echo started; read line; train 1; exit 9";
+        let mut job = start(&rig, "--measure --share --mem 1G", script);
+        assert_eq!(job.line(), "started");
+        let mut neighbour = start(&rig, "--share --mem 1G", "victim --hold");
+        neighbour.line();
+        if has_outsider {
+            // Its pid is the test's own, so that it can be told from the job in any PID namespace.
+            let outsider = Process { pid: std::process::id(), ..Process::compute(70_000) };
+            rig.change(|machine| machine.gpus[0].processes.push(outsider));
+        }
+        job.tell("");
+        let outcome = job.finish();
+        let named = outcome.stderr.lines().last().unwrap().split_once("appeared on its GPU: pid ");
+        let pid = named.map(|(_, rest)| rest.split(' ').next().unwrap().parse().unwrap());
+        assert_eq!((outcome.status, pid), (9, has_outsider.then(std::process::id)), "{outcome:?}");
+    }
+}
