@@ -71,5 +71,6 @@ fn memory_does_not_grow_with_an_endless_line_of_noise_and_unknown_errors() {
     let (early, late) = (peak_after_writing(1024), peak_after_writing(8192));
     drop(log);
     assert!(doctor.wait().unwrap().success());
-    assert!(late - early < 4096, "it grew from {early} to {late} KiB");
+    // The kernel counts pages lazily, so even a peak may seem to fall.
+    assert!(late < early + 4096, "it grew from {early} to {late} KiB");
 }
