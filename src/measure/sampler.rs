@@ -195,6 +195,8 @@ struct Tracer {
     /// but was left by an earlier attempt.
     job_start: u64,
     known: HashMap<u32, (Belonging, Option<String>)>,
+    /// This is kept once opened, so that each lease's record is read only once.
+    ledger: Option<Ledger>,
 }
 
 impl Tracer {
@@ -202,17 +204,17 @@ impl Tracer {
     fn new(command: Pid) -> Self {
         let processes = Processes::new();
         let job_start = processes.stat(command.as_raw() as u32).map_or(0, |stat| stat.start);
-        Self { processes, parent: std::process::id(), job_start, known: HashMap::new() }
+        Self { processes, parent: std::process::id(), job_start, known: HashMap::new(), ledger: None }
     }
 
     fn trace(&mut self, process: &GpuProcess, gpu: &WatchedGpu, claim: &Claim) -> SampledProcess {
         let &GpuProcess { pid, memory, graphics, .. } = process;
-        let Self { processes, parent, job_start, known } = self;
+        let Self { processes, parent, job_start, known, ledger } = self;
         let is_root_of_job = |stat: Stat| stat.parent == *parent && stat.start >= *job_start;
-        let belonging = |stat: Option<&Stat>| match stat {
+        let mut belonging = |stat: Option<&Stat>| match stat {
             Some(stat) if stat.name.starts_with(MPS_SERVER) => Belonging::MpsServer,
             Some(_) if processes.lineage(pid).any(is_root_of_job) => Belonging::Job,
-            Some(_) if gpu.is_shared && has_lease(process, gpu, claim) => Belonging::Neighbour,
+            Some(_) if gpu.is_shared && has_lease(process, gpu, claim, ledger) => Belonging::Neighbour,
             Some(_) => Belonging::Other,
             // Under hidepid, `/proc` shows only the user's own processes.
             None if pid != 0 && processes.sees_all() => Belonging::Other,
@@ -233,8 +235,10 @@ impl Tracer {
 }
 
 /// If the leases cannot be read, the process counts as having one, so that no neighbour is blamed.
-fn has_lease(process: &GpuProcess, gpu: &WatchedGpu, claim: &Claim) -> bool {
-    let Ok(mut ledger) = Ledger::open(claim.directory.location.clone()) else { return true };
+fn has_lease(process: &GpuProcess, gpu: &WatchedGpu, claim: &Claim, kept: &mut Option<Ledger>) -> bool {
+    *kept = kept.take().or_else(|| Ledger::open(claim.directory.location.clone()).ok());
+    let Some(ledger) = kept else { return true };
+    ledger.renew();
     let Ok(snapshot) = ledger.read() else { return true };
     let mut traced = [process.clone()];
     owners::trace_on(&gpu.uuid, &mut traced, &snapshot, &ledger.directory.processes);
