@@ -6,9 +6,7 @@ use crate::choose::refusal::Obstacle;
 use crate::choose::scope::Scope;
 use crate::launch::request::Request;
 use crate::lease::record::Lease;
-use crate::machine::{
-    ComputeMode, Gpu, GpuProcess, Machine, MemoryKind, TRACE_OF_A_CONTEXT, memory_of_processes,
-};
+use crate::machine::{ComputeMode, Gpu, GpuProcess, Machine, MemoryKind, memory_of_processes};
 use crate::policy::machine_policy::MachinePolicy;
 use crate::queue::waiter::Pool;
 
@@ -122,8 +120,6 @@ impl<'a> Availability<'a> {
             let parent_budget = scope.parent.and_then(|parent| parent.budget(&gpu.uuid));
             let own =
                 memory_of(gpu, |process| process.lease.as_ref().is_some_and(|id| scope.chain.contains(id)));
-            let renderers = gpu.renderers().filter(|process| process.memory >= Some(TRACE_OF_A_CONTEXT));
-            let mut jobs = gpu.compute_processes().chain(renderers);
             let idle = a.idle_memory(gpu.total()).max(b.idle_memory(gpu.total()));
             Supply {
                 holder: whole.or(holders.first()).map(|&(lease, _)| lease),
@@ -132,7 +128,9 @@ impl<'a> Availability<'a> {
                 capacity: gpu.memory.map(|memory| memory.capacity().min(parent_budget.unwrap_or(u64::MAX))),
                 context_reserve: a.context_reserve(gpu.total()).min(b.context_reserve(gpu.total())),
                 outside_use: outside_use(gpu, own, idle),
-                outsider: jobs.any(|process| process.lease.is_none() && !process.is_mps_server())
+                outsider: gpu
+                    .job_processes()
+                    .any(|process| process.lease.is_none() && !process.is_mps_server())
                     || (holders.is_empty() && own == 0 && gpu.is_touched() && !gpu.runs_mps()),
                 settling: just_freed.contains(&gpu.uuid)
                     || gpu.processes.iter().any(|process| process.ending),

@@ -19,14 +19,7 @@ use crate::sys::host;
 use crate::text::quoted;
 
 pub fn load_policy(flags: &[FlagValue], env: &Env) -> Result<Policy> {
-    files::load(env, typed(flags).policy.as_deref())
-}
-
-/// Returns the options that the flags alone give.
-pub fn typed(flags: &[FlagValue]) -> Options {
-    let mut options = Options::default();
-    options.apply(flags);
-    options
+    files::load(env, Options::typed(flags).policy.as_deref())
 }
 
 /// Builds a request without looking for a launcher.
@@ -52,7 +45,7 @@ fn with_options(options: Options, policy: Policy, command: Vec<OsString>, env: E
 /// otherwise a GPU could stay leased for good. The request follows the keys that can be read, and the caller
 /// reports the mistakes.
 pub fn despite_mistakes(flags: &[FlagValue], env: Env) -> (Request, Vec<Error>) {
-    let (policy, mut mistakes) = files::load_despite_mistakes(&env, typed(flags).policy.as_deref());
+    let (policy, mut mistakes) = files::load_despite_mistakes(&env, Options::typed(flags).policy.as_deref());
     let options = policy.options(None, flags).unwrap_or_else(|unknown_profile| {
         // After another mistake, the profile may be among what could not be read.
         if mistakes.is_empty() {

@@ -1,5 +1,6 @@
 //! Implements `gpuwrap reserve`, which takes a lease for a process that is already running.
 
+use crate::policy::options::Options;
 use std::io::IsTerminal;
 use std::time::Duration;
 
@@ -26,7 +27,7 @@ pub fn run(flags: &[FlagValue], env: Env, pid: Option<u32>, format: Option<Forma
     poller.hold_interrupts();
     // Here `--for` ends the lease, and not a job.
     let others: Vec<_> = flags.iter().filter(|given| given.flag.long != "for").cloned().collect();
-    let outcome = holder(pid, inputs::typed(flags).limit)
+    let outcome = holder(pid, Options::typed(flags).limit)
         .and_then(|owner| reserve(&others, env, &owner, pid, format, &mut poller));
     outcome.inspect_err(|error| output::print_failure(error, format)).map(|()| 0)
 }

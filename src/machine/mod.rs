@@ -237,6 +237,12 @@ impl Gpu {
         self.processes.iter().filter(|process| process.graphics && !self.display)
     }
 
+    /// Returns the compute processes, and the renderers that hold enough memory to be at work.
+    pub fn job_processes(&self) -> impl Iterator<Item = &GpuProcess> {
+        let renderers = self.renderers().filter(|process| process.memory >= Some(TRACE_OF_A_CONTEXT));
+        self.compute_processes().chain(renderers)
+    }
+
     /// Takes these processes out of the reading, as if they had ended, and notes that there were some.
     pub fn leave_out_reserver(&mut self, is_its: impl Fn(&GpuProcess) -> bool) {
         let own: Vec<GpuProcess> = self.processes.extract_if(.., |process| is_its(process)).collect();

@@ -7,15 +7,13 @@ use nix::libc::{SIGCONT, SIGKILL, SIGTERM};
 use nix::unistd::Pid;
 
 use crate::launch::request::GRACE;
+use crate::mps::keeper;
 use crate::sys;
 use crate::sys::parent;
 use crate::sys::processes::Processes;
 
 /// A process that outlives SIGKILL for this long is another user's, or is stuck in the kernel.
 const DYING_TIME: Duration = Duration::from_secs(5);
-
-/// A nested launch may have started this keeper of an MPS daemon, which other jobs use too.
-const MPS_KEEPER: &str = "gpuwrap-mps";
 
 pub struct Limit {
     pub deadline: Instant,
@@ -66,7 +64,9 @@ impl Limit {
         for stat in processes.all().filter_map(|pid| processes.stat(pid)) {
             let is_other = self.others.contains(&stat.pid)
                 || self.others_mark.is_some_and(|mark| sys::lock_limit(stat.pid) == Ok(mark));
-            if !stat.has_ended() && stat.name != MPS_KEEPER && !is_other {
+            // A nested launch may have started the keeper of an MPS daemon, which other jobs use too.
+            let is_keeper = stat.name.as_bytes() == keeper::PROCESS_NAME.to_bytes();
+            if !stat.has_ended() && !is_keeper && !is_other {
                 children.entry(stat.parent).or_default().push(stat.pid);
             }
         }

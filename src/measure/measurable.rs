@@ -35,8 +35,7 @@ pub fn settle(mut request: Request, claimant: Claimant, typed: &[FlagValue]) -> 
         Claimant::Reservation => ("a reservation, which runs no command", "-- COMMAND"),
         Claimant::TaskProlog => ("the TaskProlog, which runs no command", "-- COMMAND"),
     };
-    let mut asked = Options::default();
-    asked.apply(typed);
+    let asked = Options::typed(typed);
     let flags = [
         (asked.measure, "--measure"),
         (asked.mem_auto, "--mem auto"),

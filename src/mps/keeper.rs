@@ -3,6 +3,7 @@
 //! A launch publishes its lease before it calls the keeper, and the keeper does one thing at a time. So the
 //! keeper either answers the call and then sees the lease, or exits and so hangs up on the caller.
 
+use std::ffi::CStr;
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -21,6 +22,7 @@ use crate::mps::users::{DaemonUsers, InUse};
 use crate::mps::variables::key_of_directory;
 use crate::sys::poller::{Poller, Wake};
 
+pub const PROCESS_NAME: &CStr = c"gpuwrap-mps";
 pub const SOCKET: &str = "keeper";
 /// The keeper answers a call with this when the daemon works. Any other answer is the cause of a failure.
 pub const READY: &str = "ready";

@@ -142,7 +142,7 @@ fn join(key: &str, directory: &Path, users: &DaemonUsers, poller: &mut Poller) -
 fn start_keeper(key: &str, directory: &Path, users: &DaemonUsers) -> Result<UnixStream> {
     let control = Control::find(users.request, directory)
         .ok_or_else(|| failure(&format!("{PROGRAM}, a part of NVIDIA's driver, is not on PATH")))?;
-    detach::spawn(c"gpuwrap-mps", |call| keeper::run(&control, key, users, call))
+    detach::spawn(keeper::PROCESS_NAME, |call| keeper::run(&control, key, users, call))
         .map_err(|cause| failure(&format!("cannot start gpuwrap-mps, which runs the MPS daemon: {cause}")))
 }
 

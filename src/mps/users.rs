@@ -1,5 +1,6 @@
 //! Answers a keeper's questions about the jobs that use its daemon.
 
+use crate::text::unique;
 use std::cell::RefCell;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -95,13 +96,8 @@ impl DaemonUsers<'_> {
     /// Returns the UUIDs of the GPUs that the keeper's own daemon must serve, as a mask. A nested launch has
     /// only some of them, so the other leases add the rest.
     pub fn mask(&self) -> String {
-        let mut uuids: Vec<String> = self.grant.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
-        for uuid in self.own_leases().into_iter().flat_map(|lease| lease.uuids) {
-            if !uuids.contains(&uuid) {
-                uuids.push(uuid);
-            }
-        }
-        uuids.join(",")
+        let leased = self.own_leases().into_iter().flat_map(|lease| lease.uuids);
+        unique(self.grant.gpus.iter().map(|gpu| gpu.uuid.clone()).chain(leased)).join(",")
     }
 
     /// Returns whether a lease uses the daemon with this key. The answer is yes if that cannot be told.

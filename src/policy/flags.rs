@@ -64,6 +64,13 @@ impl Flag {
 }
 
 impl Options {
+    /// Returns the options that the flags alone give.
+    pub fn typed(flags: &[FlagValue]) -> Self {
+        let mut options = Self::default();
+        options.apply(flags);
+        options
+    }
+
     pub fn apply(&mut self, values: &[FlagValue]) {
         for given in values {
             // This cannot fail, because `Flag::with` has already accepted the value.

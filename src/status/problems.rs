@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::choose::availability::used_by;
 use crate::choose::scope::Scope;
 use crate::lease::record::{Lease, LeaseKind};
-use crate::machine::{Gpu, GpuProcess, Machine, TRACE_OF_A_CONTEXT};
+use crate::machine::{Gpu, GpuProcess, Machine};
 use crate::output::viewer::{Viewer, short_id};
 use crate::policy::units::{Timestamp, age, show_size};
 
@@ -40,9 +40,7 @@ pub fn find(machine: &Machine, leases: &[Lease], orphaned: &[&str], viewer: View
         let is_in_group_here = |lease: &Lease| {
             holders.iter().any(|holder| holder.kind == LeaseKind::Group && lease.is_within(&holder.id))
         };
-        let renderers = gpu.renderers().filter(|process| process.memory >= Some(TRACE_OF_A_CONTEXT));
-        for process in gpu.compute_processes().chain(renderers).filter(|it| !it.ending && !it.is_mps_server())
-        {
+        for process in gpu.job_processes().filter(|it| !it.ending && !it.is_mps_server()) {
             let start = || format!("GPU {label}: {}", viewer.process(process));
             match process.lease.as_deref().and_then(|id| by_id.get(id)) {
                 None if holders.iter().any(|lease| may_be_its_own(lease, process)) => {}

@@ -1,6 +1,6 @@
 //! What only a parent could get wrong. `transparency.rs` runs all of its cases under `--measure` too.
 
-use std::fs;
+use crate::rig::shared::lives;
 use std::os::unix::process::ExitStatusExt;
 
 use nix::sys::signal::Signal;
@@ -67,8 +67,6 @@ fn if_gpuwrap_is_killed_the_command_and_the_sampler_die_too() {
     let pids = job.line();
     job.signal(Signal::SIGKILL);
     assert_eq!(job.wait(), 137);
-    let lives =
-        |pid| fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
     eventually(|| !pids.split(' ').any(lives));
     assert_eq!(rig.mask("--no-wait").ok(), "0");
 }

@@ -1,16 +1,12 @@
 //! Checks `--for`: the time limit, and the GPUs that a short job may fill.
 
-use std::fs;
+use crate::rig::shared::lives;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::rig::shared::{each, eventually};
 use crate::rig::{Job, Rig, cards};
-
-fn lives(pid: &str) -> bool {
-    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
-}
 
 #[test]
 fn a_short_job_runs_on_gpus_that_are_kept_and_others_are_told_how() {

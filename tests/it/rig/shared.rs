@@ -44,6 +44,10 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
     }
 }
 
+pub fn lives(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
 /// Waits until `/proc` gives the process this state: 'T' for stopped, 'Z' for ended but not reaped.
 #[track_caller]
 pub fn await_state(pid: u32, state: char) {
